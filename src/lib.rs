@@ -1,0 +1,1 @@
+//! Zero-copy async transport for host and GPU buffers over UCX.
