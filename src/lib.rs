@@ -1,1 +1,4 @@
 //! Zero-copy async transport for host and GPU buffers over UCX.
+
+#[cfg(feature = "nvml")]
+pub mod gpus;

@@ -83,7 +83,8 @@ pub struct Ucx {
 impl Ucx {
     fn new(origin: Origin, library: Library) -> Result<Self, LoadError> {
         type GetVersion = unsafe extern "C" fn(*mut c_uint, *mut c_uint, *mut c_uint);
-        let broken = |path: &Path, error| LoadError::Broken { path: path.into(), cause: cause(&error) };
+        let broken =
+            |path: &Path, error| LoadError::Broken { path: path.into(), cause: cause(&error) };
 
         // SAFETY: the function has had this signature in every release.
         let get_version = *unsafe { library.get::<GetVersion>(b"ucp_get_version") }
