@@ -1,0 +1,68 @@
+//! What this package's binaries share. Not a stable API.
+//!
+//! Each binary starts as a launcher, which parses the flags, runs copies of itself as
+//! [`Children`], and reports what they measured. [`run`] tells the two roles apart.
+
+mod build;
+mod children;
+mod fetch;
+pub mod page;
+mod parent;
+mod text;
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+
+pub use build::Build;
+pub use children::Children;
+pub use fetch::fetch_ucx;
+pub use parent::Parent;
+pub use text::{Table, Text, format_bytes, format_rate, print, print_json, progress_bar};
+
+/// The whole of `main`: runs `child` if [`Children::spawn`] started this process, and `launcher`
+/// otherwise, on a current-thread runtime.
+///
+/// An error from either is printed once, by the launcher. SIGINT and SIGTERM cancel the launcher,
+/// which ends its children.
+pub fn run(
+    launcher: impl AsyncFnOnce() -> Result<()>,
+    child: impl AsyncFnOnce(&mut Parent) -> Result<()>,
+) -> ExitCode {
+    tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(io::stderr)
+        .with_target(false)
+        .without_time()
+        .init();
+
+    let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = outcome.map_err(Into::into).and_then(|runtime| {
+        runtime.block_on(async {
+            match Parent::attach()? {
+                Some(parent) => parent.serve(child).await,
+                None => until_interrupted(launcher()).await,
+            }
+        })
+    });
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+async fn until_interrupted(launcher: impl Future<Output = Result<()>>) -> Result<ExitCode> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    // Ctrl-C reaches the children too, and their deaths are not news: look for the signal first.
+    let number = tokio::select! {
+        biased;
+        _ = interrupt.recv() => libc::SIGINT,
+        _ = terminate.recv() => libc::SIGTERM,
+        result = launcher => return result.map(|()| ExitCode::SUCCESS),
+    };
+    eprintln!("interrupted");
+    Ok(ExitCode::from(128 + number as u8))
+}
