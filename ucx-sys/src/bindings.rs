@@ -861,6 +861,7 @@ pub struct Api {
         unsafe extern "C" fn(worker: ucp_worker_h, request: *mut ::std::os::raw::c_void),
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
     pub ucp_ep_query: unsafe extern "C" fn(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t,
+    pub ucs_debug_disable_signal: unsafe extern "C" fn(signum: ::std::os::raw::c_int),
     pub ucs_log_push_handler: unsafe extern "C" fn(handler: ucs_log_func_t),
 }
 impl Api {
@@ -926,6 +927,8 @@ impl Api {
             unsafe { __library.get(b"ucp_request_cancel\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
         let ucp_ep_query = unsafe { __library.get(b"ucp_ep_query\0") }.map(|sym| *sym)?;
+        let ucs_debug_disable_signal =
+            unsafe { __library.get(b"ucs_debug_disable_signal\0") }.map(|sym| *sym)?;
         let ucs_log_push_handler =
             unsafe { __library.get(b"ucs_log_push_handler\0") }.map(|sym| *sym)?;
         Ok(Api {
@@ -965,6 +968,7 @@ impl Api {
             ucp_request_cancel,
             ucp_request_free,
             ucp_ep_query,
+            ucs_debug_disable_signal,
             ucs_log_push_handler,
         })
     }
@@ -1207,6 +1211,9 @@ impl Api {
     }
     pub unsafe fn ucp_ep_query(&self, ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
         unsafe { (self.ucp_ep_query)(ep, attr) }
+    }
+    pub unsafe fn ucs_debug_disable_signal(&self, signum: ::std::os::raw::c_int) {
+        unsafe { (self.ucs_debug_disable_signal)(signum) }
     }
     pub unsafe fn ucs_log_push_handler(&self, handler: ucs_log_func_t) {
         unsafe { (self.ucs_log_push_handler)(handler) }

@@ -21,7 +21,7 @@ const FUNCTIONS: &[&str] = &[
     "ucp_tag_probe_nb",
     "ucp_request_(cancel|free)",
     "ucp_mem_(map|unmap)",
-    "ucs_(status_string|debug_disable_signals|log_push_handler)",
+    "ucs_(status_string|debug_disable_signal|log_push_handler)",
 ];
 
 const TYPES: &[&str] = &[
