@@ -1,7 +1,94 @@
-//! Zero-copy async transport for host and GPU buffers over UCX.
+//! Zero-copy async transport for host and GPU buffers over [UCX](https://openucx.org).
+//!
+//! A [`Context`] listens and connects. Each [`Endpoint`] carries buffers matched by [`Tag`],
+//! [`Message`]s of a header and frames, and any number of [`Channel`]s. Peers on one host use shared
+//! memory and CUDA IPC, a dead peer fails every pending call, and dropping a future is always safe.
+//!
+//! ```
+//! use ucx_comm::{Context, Message, Tag};
+//!
+//! #[tokio::main]
+//! async fn main() -> ucx_comm::Result<()> {
+//!     let context = Context::new()?;
+//!     let listener = context.listen("127.0.0.1:0").await?;
+//!     let (client, server) = tokio::try_join!(context.connect(listener.local_addr()), listener.accept())?;
+//!
+//!     client.send(Tag(7), "hello").await?;
+//!     assert_eq!(server.recv(Tag(7)).await?.as_host().unwrap(), "hello");
+//!
+//!     // A large send waits for its receiver, so the two run together.
+//!     let message = Message::new(&("batch", 1))?.with_frame(vec![0u8; 10_000_000]);
+//!     let ((), message) = tokio::try_join!(client.send_message(message), server.recv_message())?;
+//!     assert_eq!(message.header::<(&str, u32)>()?, ("batch", 1));
+//!
+//!     client.close().await
+//! }
+//! ```
+//!
+//! UCX 1.18 or later is loaded at run time; [`Context::new`] says how to install it if it is missing.
+//! UCX has no authentication, and whoever can reach its ports can write to the process's memory, so
+//! this crate is sound only among peers that you trust.
+//!
+//! # Features
+//!
+//! | Feature | Default | Adds |
+//! |---|---|---|
+//! | `cuda` | yes | Device buffers, through cudarc. CUDA is loaded on first use. |
+//! | `cli` | yes | The binaries, and `nvml`. A library should leave it out. |
+//! | `nvml` | with `cli` | `gpus`: GPU discovery and the placement of workers. |
+//! | `dask` | no | `dask`: Dask's handshake, requests and arrays. |
+//! | `nvtx` | no | NVTX ranges around transfers. |
+
+mod address;
+mod builder;
+mod byte_stream;
+mod channel;
+mod connection;
+mod context;
+mod endpoint;
+mod error;
+mod incoming;
+mod listener;
+mod memory;
+mod message;
+mod pace;
+#[cfg(not(feature = "internals"))]
+mod protocol;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod protocol;
+mod settings;
+mod ucp;
+mod ucxx;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 #[cfg(feature = "nvml")]
 pub mod gpus;
+
+pub use address::{Address, default_ip};
+pub use builder::ContextBuilder;
+pub use byte_stream::ByteStream;
+pub use channel::{Channel, ChannelReceiver, ChannelSender};
+pub use connection::{EndpointStats, Traffic, Transport, Transports};
+pub use context::{Context, UcxInfo};
+/// The release of cudarc whose types this crate takes.
+#[cfg(feature = "cuda")]
+pub use cudarc;
+pub use endpoint::{Endpoint, PeerKind, Tag};
+pub use error::{BufferError, Error, ErrorKind, Result};
+pub use incoming::{Incoming, Placement};
+pub use listener::Listener;
+#[cfg(feature = "cuda")]
+pub use memory::cuda_device_count;
+pub use memory::{
+    DeviceBuffer, DeviceFrame, DevicePool, Foreign, Frame, FrameInfo, HostBuffer, HostPool,
+    IntoFrame, Lease, MemoryKind, Pages, PoolOptions, PoolStats, RecvBuffer, SendBuffer, Size,
+    Slice, parse_size,
+};
+pub use message::Message;
+pub use settings::{Scope, SetBy, Setting};
+pub use ucxx::Ucxx;
+
+use error::error;

@@ -1,0 +1,184 @@
+//! A context's options.
+
+use std::time::Duration;
+
+use crate::connection::Config;
+use crate::protocol::limits::{LARGEST_HEADER, LARGEST_MESSAGE, MOST_FRAMES};
+use crate::{Context, PoolOptions, Result, error, settings};
+
+/// rmp-serde counts depth in 16 bits, and recurses.
+const DEEPEST_HEADER: usize = 1024;
+
+/// Options for a [`Context`]. The defaults suit most uses.
+///
+/// The `max_` limits are on what this context receives. A Rust peer learns them when it connects,
+/// and its sends that would pass them fail with [`LimitExceeded`](crate::ErrorKind::LimitExceeded).
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ContextBuilder {
+    config: Config,
+    dedicated_thread: bool,
+    options: Vec<(String, String)>,
+    dask: Switches,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Switches {
+    tcp: bool,
+    nvlink: bool,
+    infiniband: bool,
+    rdmacm: bool,
+    cuda_copy: bool,
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])+ $name:ident($value:ident: $type:ty) => $($field:ident).+;)+) => {$(
+        $(#[$doc])+
+        pub fn $name(mut self, $value: $type) -> Self {
+            self.$($field).+ = $value;
+            self
+        }
+    )+};
+}
+
+impl ContextBuilder {
+    /// Loads UCX and starts the context. This blocks for some milliseconds, or for a second if it
+    /// has to start CUDA.
+    ///
+    /// # Errors
+    ///
+    /// [`UcxUnavailable`](crate::ErrorKind::UcxUnavailable) if UCX is missing, too old or cannot
+    /// start, and [`InvalidInput`](crate::ErrorKind::InvalidInput) for a wrong option.
+    pub fn build(mut self) -> Result<Context> {
+        self.check()?;
+        // For these, `usize::MAX` is a fair way to say "no limit".
+        let limits = &mut self.config.limits;
+        for limit in
+            [&mut limits.message_size, &mut limits.window, &mut limits.unread, &mut limits.channels]
+        {
+            *limit = LARGEST_MESSAGE.min(*limit);
+        }
+        let options = [self.dask.options(), self.options].concat();
+        let settings =
+            settings::choose(&options, self.config.dead_peer_timeout, self.config.detect_failure)?;
+        Context::start(self.config, settings, self.dedicated_thread)
+    }
+
+    setters! {
+        /// How long connecting may take, and an accepted client's handshake. 30 s by default.
+        connect_timeout(limit: Duration) => config.connect_timeout;
+        /// How long a graceful close may take before it becomes an abort. 30 s by default.
+        close_timeout(limit: Duration) => config.close_timeout;
+        /// How soon a peer is given up when its host or link goes silent. 20 s by default, and at
+        /// least 5 s. A killed process is noticed at once; one that is busy or stopped is not dead.
+        dead_peer_timeout(limit: Duration) => config.dead_peer_timeout;
+        /// How long a waiting task polls UCX before it sleeps. 20 µs by default. The driver keeps
+        /// polling, between other tasks, for a small multiple of this. Zero saves the most CPU, and
+        /// costs a wake-up per message.
+        spin(time: Duration) => config.spin;
+        /// Whether UCX reports a dead peer. On by default, and free here; switch it off only to
+        /// match a peer that has, since both sides must agree.
+        peer_failure_detection(on: bool) => config.detect_failure;
+        /// Whether Rust peers on this host are reached through shared memory. On by default.
+        shared_memory(on: bool) => config.shared_memory;
+        /// How many peers at a time get shared memory; the rest use the network. 16 by default.
+        /// Each costs a UCX worker: about 5 MB and 10 descriptors.
+        max_shared_memory_peers(count: usize) => config.shared_memory_peers;
+        /// Whether the small frames of a message may share one allocation at its receiver, which any
+        /// one of them then keeps alive. On by default. Off on either side, each gets its own, at
+        /// the cost of a copy.
+        packing(on: bool) => config.packing;
+        /// Runs the driver on a thread of its own even inside a tokio runtime, so that transfers go
+        /// on while that runtime is blocked, and after it has shut down. Off by default.
+        dedicated_thread(on: bool) => dedicated_thread;
+        /// The GPU of the context's device pool, where device frames land. 0 by default.
+        device(ordinal: usize) => config.device;
+        /// The options of [`Context::host_pool`].
+        host_pool(options: PoolOptions) => config.host_pool;
+        /// The options of [`Context::shared_pool`].
+        shared_pool(options: PoolOptions) => config.shared_pool;
+        /// How many bytes one peer may hold on loan; past that, sends copy. 4 GiB by default.
+        max_lent(bytes: usize) => config.max_lent;
+        /// The largest header. 64 MiB by default, and at most 1 GiB.
+        max_header_size(bytes: usize) => config.limits.header_size;
+        /// How deeply a header may nest when it is decoded. 128 by default, and at most 1,024.
+        max_header_depth(levels: usize) => config.header_depth;
+        /// The most frames in a message. 2^20 by default, and at most 2^26.
+        max_frames(count: usize) => config.limits.frames;
+        /// The largest tag, or total of a message's frames. 256 GiB by default.
+        max_message_size(bytes: usize) => config.limits.message_size;
+        /// How much may wait unread on one channel, or under all tags together, before its sender
+        /// waits. 4 MiB by default. Large payloads stay with their sender, and count for little.
+        max_unread_per_channel(bytes: usize) => config.limits.window;
+        /// How much may wait unread on a connection. 64 MiB by default. So that stalled channels
+        /// stop no other, each may have one message beyond this.
+        max_unread(bytes: usize) => config.limits.unread;
+        /// How many channels a peer may have opened and not closed. 65,536 by default.
+        max_channels(count: usize) => config.limits.channels;
+        /// How many clients a listener holds in their handshake or unaccepted; it refuses more.
+        /// 1,024 by default.
+        max_pending_connections(count: usize) => config.pending_connections;
+        /// Dask's `tcp` switch. As in Dask, once this, `nvlink` or `infiniband` is on, UCX uses TCP
+        /// and only what the other switches add, and so no shared memory.
+        tcp(on: bool) => dask.tcp;
+        /// Dask's `nvlink` switch, which adds `cuda_copy` and `cuda_ipc`.
+        nvlink(on: bool) => dask.nvlink;
+        /// Dask's `infiniband` switch, which adds `rc`.
+        infiniband(on: bool) => dask.infiniband;
+        /// Dask's `rdmacm` switch, which connects through the RDMA connection manager.
+        rdmacm(on: bool) => dask.rdmacm;
+        /// Dask's `cuda-copy` switch, which adds `cuda_copy`.
+        cuda_copy(on: bool) => dask.cuda_copy;
+    }
+
+    /// The options of [`Context::device_pool`]. With this, [`build`](Self::build) starts the GPU.
+    pub fn device_pool(mut self, options: PoolOptions) -> Self {
+        self.config.device_pool = Some(options);
+        self
+    }
+
+    /// Sets one of UCX's options, such as `("NET_DEVICES", "mlx5_0:1")`. It overrides this crate's
+    /// tuning, and the environment's `UCX_*` variable overrides it.
+    pub fn ucx_option(mut self, name: impl AsRef<str>, value: impl Into<String>) -> Self {
+        let name = name.as_ref();
+        self.options.push((name.strip_prefix("UCX_").unwrap_or(name).into(), value.into()));
+        self
+    }
+
+    fn check(&self) -> Result<()> {
+        let Config { limits, header_depth, pending_connections, .. } = self.config;
+        for (name, value, range) in [
+            ("max_header_size", limits.header_size, 0..=LARGEST_HEADER),
+            ("max_header_depth", header_depth, 0..=DEEPEST_HEADER),
+            ("max_frames", limits.frames, 0..=MOST_FRAMES),
+            ("max_pending_connections", pending_connections, 1..=1 << 24),
+        ] {
+            if !range.contains(&value) {
+                let (least, most) = range.into_inner();
+                return Err(error!(
+                    InvalidInput,
+                    "{name} is {value}; set it between {least} and {most}"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Switches {
+    fn options(self) -> Vec<(String, String)> {
+        if !(self.tcp || self.nvlink || self.infiniband) {
+            return Vec::new();
+        }
+        let transports = [
+            (self.infiniband, "rc"),
+            (true, "tcp"),
+            (self.nvlink || self.cuda_copy, "cuda_copy"),
+            (self.nvlink, "cuda_ipc"),
+        ];
+        let transports: Vec<_> =
+            transports.into_iter().filter_map(|(on, name)| on.then_some(name)).collect();
+        let manager = if self.rdmacm { "rdmacm" } else { "tcp" };
+        vec![("TLS".into(), transports.join(",")), ("SOCKADDR_TLS_PRIORITY".into(), manager.into())]
+    }
+}

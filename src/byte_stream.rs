@@ -1,0 +1,90 @@
+//! A channel as a stream of bytes.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::{fmt, io};
+
+use bytes::{Buf, Bytes};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use crate::channel::Half;
+use crate::connection::{Ticket, Write};
+
+/// A [`Channel`](crate::Channel) as tokio's [`AsyncRead`] and [`AsyncWrite`], for code that expects a
+/// socket.
+///
+/// Each write is copied and sent at once, so flushing does nothing, and it waits only when the reader
+/// has fallen behind. Shutting down closes this direction alone.
+pub struct ByteStream {
+    writing: Arc<Half>,
+    write: Write,
+    reading: Arc<Half>,
+    read: Ticket,
+    unread: Bytes,
+}
+
+impl ByteStream {
+    pub(crate) fn new(writing: Arc<Half>, reading: Arc<Half>) -> Self {
+        Self {
+            writing,
+            write: Write::default(),
+            reading,
+            read: Ticket::default(),
+            unread: Bytes::new(),
+        }
+    }
+}
+
+impl AsyncRead for ByteStream {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        into: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let Self { reading, read, unread, .. } = self.get_mut();
+        while unread.is_empty() && into.remaining() > 0 {
+            match ready!(reading.connection.poll_read(cx, reading.id, read))? {
+                Some(bytes) => *unread = bytes,
+                None => break,
+            }
+        }
+        let len = unread.len().min(into.remaining());
+        into.put_slice(&unread[..len]);
+        unread.advance(len);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for ByteStream {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let Self { writing, write, .. } = self.get_mut();
+        writing.connection.poll_write(cx, writing.id, write, bytes).map_err(Into::into)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.writing.connection.finish_channel(self.writing.id);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for ByteStream {
+    fn drop(&mut self) {
+        self.writing.connection.stop_writing(self.writing.id, &mut self.write);
+        self.reading.connection.stop_reading(self.reading.id, &mut self.read);
+    }
+}
+
+impl fmt::Debug for ByteStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ByteStream").field(&self.writing.id).finish()
+    }
+}

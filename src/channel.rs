@@ -1,0 +1,299 @@
+//! Independent streams of messages on one connection.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures::future::BoxFuture;
+use futures::{Sink, Stream};
+use parking_lot::Mutex;
+use serde::Deserialize;
+
+use crate::connection::Connection;
+use crate::endpoint::Shared;
+use crate::{ByteStream, Error, ErrorKind, Incoming, Message, Result};
+
+/// An ordered, two-way stream of messages, with its own flow control: one that is not read holds up
+/// no other. It is a [`Stream`] and a [`Sink`].
+///
+/// Dropping it finishes its sending, and tells the peer that nothing more will be read.
+#[derive(Debug)]
+pub struct Channel {
+    header: Message,
+    sender: ChannelSender,
+    receiver: ChannelReceiver,
+}
+
+impl Channel {
+    pub(crate) fn new(connection: Shared, id: u32, header: Message) -> Self {
+        let half = |reading| Arc::new(Half { connection: connection.clone(), id, reading });
+        Self {
+            header,
+            sender: ChannelSender { sending: Mutex::default(), half: half(false) },
+            receiver: ChannelReceiver {
+                receiving: Mutex::default(),
+                half: half(true),
+                ended: false,
+            },
+        }
+    }
+
+    /// Decodes the header that the channel was opened with.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Message::header`].
+    pub fn header<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        self.header.header()
+    }
+
+    /// See [`ChannelSender::send_message`], also for errors.
+    ///
+    /// # Cancel safety
+    ///
+    /// A cancelled send arrives whole or not at all.
+    pub async fn send_message(&self, message: Message) -> Result<()> {
+        self.sender.send_message(message).await
+    }
+
+    /// See [`ChannelReceiver::recv_message`], also for errors.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: the message goes to the next receive.
+    pub async fn recv_message(&mut self) -> Result<Option<Message>> {
+        self.receiver.recv_message().await
+    }
+
+    /// See [`ChannelReceiver::recv_header`], also for errors.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: the message goes to the next receive.
+    pub async fn recv_header(&mut self) -> Result<Option<Incoming>> {
+        self.receiver.recv_header().await
+    }
+
+    /// See [`ChannelSender::finish`].
+    pub fn finish(&self) {
+        self.sender.finish();
+    }
+
+    /// See [`ChannelSender::reset`].
+    pub fn reset(&self, reason: &str) {
+        self.sender.reset(reason);
+    }
+
+    /// The two directions, for use by different tasks.
+    pub fn split(self) -> (ChannelSender, ChannelReceiver) {
+        (self.sender, self.receiver)
+    }
+
+    /// Uses the channel for bytes. The peer must do the same.
+    pub fn into_byte_stream(self) -> ByteStream {
+        ByteStream::new(self.sender.half, self.receiver.half)
+    }
+}
+
+/// One direction of a channel. Dropping it tells the peer.
+pub(crate) struct Half {
+    pub(crate) connection: Shared,
+    pub(crate) id: u32,
+    reading: bool,
+}
+
+impl Drop for Half {
+    fn drop(&mut self) {
+        self.connection.drop_channel_half(self.id, self.reading);
+    }
+}
+
+/// The operation that a `Sink` or `Stream` has under way. The lock only makes it `Sync`.
+type UnderWay<T> = Mutex<Option<BoxFuture<'static, Result<T>>>>;
+
+/// The sending direction of a [`Channel`]. Dropping the last clone finishes it.
+///
+/// As a [`Sink`] it sends one message at a time, and closing it finishes the channel.
+pub struct ChannelSender {
+    sending: UnderWay<()>,
+    half: Arc<Half>,
+}
+
+impl ChannelSender {
+    /// Sends a message, as [`Endpoint::send_message`](crate::Endpoint::send_message) does.
+    ///
+    /// # Errors
+    ///
+    /// Also [`Stopped`](ErrorKind::Stopped) once the peer is known to have dropped its reading end,
+    /// [`Reset`](ErrorKind::Reset), or [`Closed`](ErrorKind::Closed) after [`finish`](Self::finish).
+    ///
+    /// # Cancel safety
+    ///
+    /// A cancelled send arrives whole or not at all.
+    pub async fn send_message(&self, message: Message) -> Result<()> {
+        self.half.connection.send_message(self.half.id, message).await
+    }
+
+    /// Ends this direction: the peer gets what was sent, and then `None`.
+    pub fn finish(&self) {
+        self.half.connection.finish_channel(self.half.id);
+    }
+
+    /// Ends both directions. The peer gets what was sent, and then an [`ErrorKind::Reset`] with the
+    /// first 1,024 bytes of `reason`; what it has sent and you have not received is dropped.
+    pub fn reset(&self, reason: &str) {
+        self.half.connection.reset_channel(self.half.id, reason);
+    }
+
+    /// Waits until the peer has dropped its reading end, the channel has been reset, or the
+    /// connection has ended, and says which.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: it only observes.
+    pub async fn stopped(&self) -> Error {
+        self.half.connection.channel_stopped(self.half.id).await
+    }
+}
+
+impl Clone for ChannelSender {
+    fn clone(&self) -> Self {
+        Self { sending: Mutex::default(), half: self.half.clone() }
+    }
+}
+
+impl Sink<Message> for ChannelSender {
+    type Error = Error;
+
+    fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.poll_flush(cx)
+    }
+
+    fn start_send(mut self: Pin<&mut Self>, message: Message) -> Result<()> {
+        let half = self.half.clone();
+        *self.sending.get_mut() =
+            Some(Box::pin(async move { half.connection.send_message(half.id, message).await }));
+        Ok(())
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let sending = self.sending.get_mut();
+        let Some(send) = sending else { return Poll::Ready(Ok(())) };
+        let sent = ready!(send.as_mut().poll(cx));
+        *sending = None;
+        Poll::Ready(sent)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.as_mut().poll_flush(cx).map_ok(|()| self.finish())
+    }
+}
+
+/// The receiving direction of a [`Channel`]. Dropping it makes the peer's sends fail.
+///
+/// As a [`Stream`] it ends when the channel is finished, or after any error but
+/// [`OutOfMemory`](ErrorKind::OutOfMemory).
+pub struct ChannelReceiver {
+    receiving: UnderWay<Option<Message>>,
+    half: Arc<Half>,
+    ended: bool,
+}
+
+impl ChannelReceiver {
+    /// Receives the next message, as [`Endpoint::recv_message`](crate::Endpoint::recv_message) does,
+    /// or `None` once the peer has finished the channel.
+    ///
+    /// # Errors
+    ///
+    /// Also [`Reset`](ErrorKind::Reset). If the connection ends before the channel does, that is an
+    /// error too, so `None` always means that nothing is missing.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: the message goes to the next receive.
+    pub async fn recv_message(&mut self) -> Result<Option<Message>> {
+        *self.receiving.get_mut() = None;
+        self.half.connection.recv_message(self.half.id).await
+    }
+
+    /// Like [`recv_message`](Self::recv_message), but lets you choose where the frames land.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv_message`](Self::recv_message).
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: the message goes to the next receive.
+    pub async fn recv_header(&mut self) -> Result<Option<Incoming>> {
+        *self.receiving.get_mut() = None;
+        Ok(Connection::recv_header(self.half.connection.clone(), self.half.id)
+            .await?
+            .map(Incoming::new))
+    }
+
+    /// See [`ChannelSender::reset`].
+    pub fn reset(&self, reason: &str) {
+        self.half.connection.reset_channel(self.half.id, reason);
+    }
+}
+
+impl Stream for ChannelReceiver {
+    type Item = Result<Message>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Self { receiving, half, ended } = self.get_mut();
+        if *ended {
+            return Poll::Ready(None);
+        }
+        let receive = receiving.get_mut().get_or_insert_with(|| {
+            let half = half.clone();
+            Box::pin(async move { half.connection.recv_message(half.id).await })
+        });
+        let received = ready!(receive.as_mut().poll(cx));
+        *receiving.get_mut() = None;
+        *ended = received.as_ref().is_err_and(|error| error.kind() != ErrorKind::OutOfMemory);
+        Poll::Ready(received.transpose())
+    }
+}
+
+impl Stream for Channel {
+    type Item = Result<Message>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        Pin::new(&mut self.receiver).poll_next(cx)
+    }
+}
+
+impl Sink<Message> for Channel {
+    type Error = Error;
+
+    fn poll_ready(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(&mut self.sender).poll_ready(cx)
+    }
+
+    fn start_send(mut self: Pin<&mut Self>, message: Message) -> Result<()> {
+        Pin::new(&mut self.sender).start_send(message)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(&mut self.sender).poll_flush(cx)
+    }
+
+    fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        Pin::new(&mut self.sender).poll_close(cx)
+    }
+}
+
+impl fmt::Debug for ChannelSender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ChannelSender").field(&self.half.id).finish()
+    }
+}
+
+impl fmt::Debug for ChannelReceiver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ChannelReceiver").field(&self.half.id).finish()
+    }
+}

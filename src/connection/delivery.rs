@@ -1,0 +1,436 @@
+//! One tag or message on the receiving side, from its announcement until it has landed.
+
+use std::future::poll_fn;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::Connection;
+use super::transfer::{Direction, Run, Transfer};
+use super::wait::Source;
+use crate::memory::{Area, Layout, Region, aligned_copy};
+use crate::message::Frames;
+use crate::protocol::parcel::{Bulk, Segment};
+use crate::ucp::Job;
+use crate::{Frame, FrameInfo, MemoryKind, Message, Result};
+
+/// Payloads up to this size are queued without an allocation.
+const TINY: usize = 64;
+
+pub(super) struct Delivery {
+    /// Its place among the session's arrivals.
+    pub(super) order: u64,
+    /// The credit that is still to be returned for it.
+    pub(super) charge: usize,
+    pub(super) body: Body,
+}
+
+pub(super) enum Body {
+    Tiny {
+        len: u8,
+        bytes: [u8; TINY],
+    },
+    /// A tag's payload, all here.
+    Bytes(Bytes),
+    /// A message, all here.
+    Message(Message),
+    Consignment(Box<Consignment>),
+    /// A Python peer's message, whose description is still being received.
+    Announcing(Job<Result<Box<Consignment>>>),
+}
+
+/// The general form of a [`Body`]: frames that are here, on their way, or still with the sender.
+pub(super) struct Consignment {
+    /// A message with no frames.
+    pub(super) header: Message,
+    pub(super) infos: Vec<FrameInfo>,
+    /// Empty for a frame that has not arrived.
+    pub(super) slots: Vec<Slot>,
+    pub(super) separate: bool,
+    pub(super) offer: Option<Offer>,
+    pub(super) moving: Option<Job<Result<Vec<(usize, Slot)>>>>,
+    /// Some of what is moving goes to a caller's buffer.
+    pub(super) fills_buffers: bool,
+}
+
+/// Bulk data that the sender holds ready.
+pub(super) struct Offer {
+    pub(super) tag: u64,
+    /// `None` from a Python peer.
+    pub(super) bulk: Option<Bulk>,
+    pub(super) segments: Vec<Segment>,
+}
+
+#[derive(Clone)]
+pub(super) enum Slot {
+    Frame(Frame),
+    /// In a buffer that a caller gave.
+    Buffer(Area),
+}
+
+/// Where the receiver wants a frame.
+#[derive(Clone, Default)]
+pub(crate) enum Target {
+    /// In the context's pool of the kind that was sent, beside its neighbours if it was packed.
+    #[default]
+    Default,
+    Pool(MemoryKind),
+    Buffer(Area),
+    Nowhere,
+    /// It is on its way to where it was wanted.
+    Met,
+}
+
+impl Body {
+    #[inline]
+    pub(super) fn tiny(payload: &[u8]) -> Option<Self> {
+        let mut bytes = [0; TINY];
+        bytes.get_mut(..payload.len())?.copy_from_slice(payload);
+        Some(Self::Tiny { len: payload.len() as u8, bytes })
+    }
+
+    /// A tag's payload, if it is all here.
+    #[inline]
+    pub(super) fn bytes(&self) -> Option<&[u8]> {
+        match self {
+            Self::Tiny { len, bytes } => Some(&bytes[..usize::from(*len)]),
+            Self::Bytes(bytes) => Some(bytes),
+            _ => None,
+        }
+    }
+
+    /// The size and kind of a tag's payload.
+    pub(super) fn info(&self) -> FrameInfo {
+        match self {
+            Self::Consignment(consignment) if !consignment.infos.is_empty() => consignment.infos[0],
+            _ => FrameInfo::new(self.bytes().map_or(0, <[u8]>::len), MemoryKind::Host),
+        }
+    }
+
+    pub(super) fn take_offer(&mut self) -> Option<Offer> {
+        if let Self::Consignment(consignment) = self { consignment.offer.take() } else { None }
+    }
+}
+
+/// A delivery that a receiver has taken. Unless it lands or is declined, dropping this puts it back.
+pub(crate) struct Claim<C: Deref<Target = Arc<Connection>>> {
+    connection: C,
+    source: Source,
+    order: u64,
+    body: Option<Body>,
+}
+
+impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
+    pub(super) fn new(connection: C, source: Source, delivery: Delivery) -> Self {
+        Self { connection, source, order: delivery.order, body: Some(delivery.body) }
+    }
+
+    /// Waits until the header and the frames' sizes are known.
+    pub(super) async fn describe(&mut self) -> Result<()> {
+        let (header, frames) = match &mut self.body {
+            None | Some(Body::Consignment(_)) => return Ok(()),
+            Some(Body::Announcing(job)) => {
+                let announced = poll_fn(|cx| self.connection.poll_job(cx, job)).await;
+                self.body = None;
+                self.body = Some(Body::Consignment(announced?));
+                return Ok(());
+            }
+            Some(Body::Message(message)) => {
+                (message.with_only(Frames::new()), message.frames().to_vec())
+            }
+            Some(Body::Bytes(bytes)) => (Message::default(), vec![Frame::Host(bytes.clone())]),
+            Some(tiny) => (
+                Message::default(),
+                vec![Frame::Host(aligned_copy(tiny.bytes().unwrap_or_default(), 0))],
+            ),
+        };
+        let (infos, slots) =
+            frames.into_iter().map(|frame| (frame.info(), Slot::Frame(frame))).unzip();
+        let consignment = Consignment {
+            header,
+            infos,
+            slots,
+            separate: false,
+            offer: None,
+            moving: None,
+            fills_buffers: false,
+        };
+        self.body = Some(Body::Consignment(Box::new(consignment)));
+        Ok(())
+    }
+
+    pub(crate) fn header(&self) -> &Message {
+        &self.consignment().header
+    }
+
+    pub(crate) fn infos(&self) -> &[FrameInfo] {
+        &self.consignment().infos
+    }
+
+    fn consignment(&self) -> &Consignment {
+        let Some(Body::Consignment(consignment)) = &self.body else {
+            unreachable!("it has been described")
+        };
+        consignment
+    }
+
+    pub(crate) fn check_target(&self, on_device: bool) -> Result<()> {
+        if on_device { self.connection.resources.check_cuda() } else { Ok(()) }
+    }
+
+    pub(crate) fn decline(&mut self) {
+        if let Some(body) = self.body.take() {
+            self.connection.with(|session, io| session.decline(body, io.later));
+        }
+    }
+
+    /// Brings each frame to its target; those past the end of `targets` go to the default.
+    pub(crate) async fn land(self, targets: Vec<Target>) -> Result<Message> {
+        let Consignment { header, slots, .. } = *self.bring(targets).await?;
+        Ok(header.with_only(slots.into_iter().map(Slot::into_frame).collect()))
+    }
+
+    pub(super) async fn bring(mut self, mut targets: Vec<Target>) -> Result<Box<Consignment>> {
+        self.describe().await?;
+        let connection: &Arc<Connection> = &self.connection;
+        let Some(Body::Consignment(consignment)) = &mut self.body else {
+            unreachable!("it has been described")
+        };
+        targets.resize(consignment.infos.len(), Target::Default);
+        let wants_gpu = |(target, info): (&Target, &FrameInfo)| {
+            connection.pool_for(target, *info) == Some(MemoryKind::Device)
+        };
+        if targets.iter().zip(&consignment.infos).any(wants_gpu) {
+            connection.resources.open_device_pool().await?;
+        }
+
+        // A failure to allocate leaves the delivery whole. A failure to transfer is the end of it.
+        let mut arrived = Ok(());
+        if let Some(offer) = &consignment.offer {
+            let (transfer, landings) = connection.plan(offer, consignment, &targets)?;
+            arrived = connection.with(|session, _| session.start_receiving());
+            if arrived.is_ok() {
+                consignment.start(connection, transfer, landings, &mut targets);
+            }
+        }
+        if let Some(job) = &mut consignment.moving {
+            let landed = poll_fn(|cx| connection.poll_job(cx, job)).await;
+            consignment.moving = None;
+            arrived = landed.map(|landed| {
+                landed.into_iter().for_each(|(index, slot)| consignment.slots[index] = slot)
+            });
+        }
+        if let Err(error) = arrived {
+            self.body = None;
+            return Err(error);
+        }
+
+        let mut copies = Vec::new();
+        for (index, target) in targets.into_iter().enumerate() {
+            let (slot, info) = (&consignment.slots[index], consignment.infos[index]);
+            let copy = match (connection.pool_for(&target, info), target, slot) {
+                (Some(kind), _, Slot::Frame(frame)) if frame.kind() == kind => continue,
+                (Some(kind), ..) => connection.copy_to_pool(slot.clone(), kind).await?,
+                (None, Target::Buffer(area), _) => {
+                    Layout::copy(slot.clone().into_area(), area.clone()).await?;
+                    Slot::Buffer(area)
+                }
+                (None, Target::Nowhere, _) => Slot::Frame(Frame::default()),
+                (None, ..) => continue,
+            };
+            copies.push((index, copy));
+        }
+        copies.into_iter().for_each(|(index, copy)| consignment.slots[index] = copy);
+        let Some(Body::Consignment(consignment)) = self.body.take() else {
+            unreachable!("it has been described")
+        };
+        Ok(consignment)
+    }
+}
+
+impl<C: Deref<Target = Arc<Connection>>> Drop for Claim<C> {
+    fn drop(&mut self) {
+        let Some(mut body) = self.body.take() else { return };
+        if let Body::Consignment(consignment) = &mut body {
+            consignment.vacate(&self.connection);
+        }
+        let delivery = Delivery { order: self.order, charge: 0, body };
+        self.connection.with(|session, io| session.put_back(self.source, delivery, io.later));
+    }
+}
+
+/// Where bulk data is written, and the frames in it.
+enum Landing {
+    /// Pool memory, with each frame's index and range.
+    Pool(Region, Vec<(usize, std::ops::Range<usize>)>),
+    Buffer(usize, Area),
+}
+
+impl Consignment {
+    fn start(
+        &mut self,
+        connection: &Arc<Connection>,
+        transfer: Transfer,
+        landings: Vec<Landing>,
+        targets: &mut [Target],
+    ) {
+        for (index, _) in self
+            .offer
+            .take()
+            .into_iter()
+            .flat_map(|offer| offer.segments)
+            .flat_map(|segment| segment.frames)
+        {
+            if let Target::Nowhere = std::mem::replace(&mut targets[index], Target::Met) {
+                self.infos[index] = Frame::default().info();
+            }
+        }
+        self.fills_buffers = landings.iter().any(|landing| matches!(landing, Landing::Buffer(..)));
+        let owner = connection.clone();
+        self.moving = Some(connection.engine.spawn(async move {
+            transfer.run(&owner).await?;
+            let mut landed = Vec::new();
+            for landing in landings {
+                match landing {
+                    Landing::Buffer(index, area) => landed.push((index, Slot::Buffer(area))),
+                    Landing::Pool(region, frames) => {
+                        let whole = Area::from(region).into_frame();
+                        landed.extend(
+                            frames
+                                .into_iter()
+                                .map(|(index, range)| (index, Slot::Frame(whole.slice(range)))),
+                        );
+                    }
+                }
+            }
+            Ok(landed)
+        }));
+    }
+
+    /// Moves frames out of a cancelled receive's buffers as soon as they have arrived, so that the
+    /// owner need not wait for the next receive. If the pool is full, they stay where they are.
+    fn vacate(&mut self, connection: &Arc<Connection>) {
+        let mut slots = Vec::new();
+        for (index, slot) in
+            self.slots.iter_mut().enumerate().filter(|(_, slot)| matches!(slot, Slot::Buffer(_)))
+        {
+            slots.push((index, std::mem::replace(slot, Slot::Frame(Frame::default()))));
+        }
+        if slots.is_empty() && !(self.moving.is_some() && std::mem::take(&mut self.fills_buffers)) {
+            return;
+        }
+        let (moving, owner) = (self.moving.take(), connection.clone());
+        self.moving = Some(connection.engine.spawn(async move {
+            if let Some(moving) = moving {
+                slots.extend(moving.await.ok_or_else(super::shutdown)??);
+            }
+            for (_, slot) in &mut slots {
+                if let Slot::Buffer(area) = slot
+                    && let kind = area.info().kind()
+                    && let Ok(copy) = owner.copy_to_pool(slot.clone(), kind).await
+                {
+                    *slot = copy;
+                }
+            }
+            Ok(slots)
+        }));
+    }
+}
+
+impl Slot {
+    fn into_area(self) -> Area {
+        match self {
+            Self::Frame(frame) => frame.into(),
+            Self::Buffer(area) => area,
+        }
+    }
+
+    fn into_frame(self) -> Frame {
+        match self {
+            Self::Frame(frame) => frame,
+            Self::Buffer(area) => area.into_frame(),
+        }
+    }
+}
+
+impl Connection {
+    /// Allocates all that receiving `offer` needs.
+    fn plan(
+        &self,
+        offer: &Offer,
+        consignment: &Consignment,
+        targets: &[Target],
+    ) -> Result<(Transfer, Vec<Landing>)> {
+        let (mut runs, mut landings) = (Vec::new(), Vec::new());
+        for segment in &offer.segments {
+            let mut areas = Vec::new();
+            let together = !consignment.separate
+                && segment
+                    .frames
+                    .iter()
+                    .all(|&(index, _)| matches!(targets[index], Target::Default));
+            if together {
+                let region = self.alloc(self.default_pool(segment.kind), segment.len)?;
+                let range = |&(index, offset): &(usize, usize)| {
+                    (index, offset..offset + consignment.infos[index].len())
+                };
+                areas.push((0, region.clone().into()));
+                landings.push(Landing::Pool(region, segment.frames.iter().map(range).collect()));
+            }
+            for &(index, offset) in segment.frames.iter().filter(|_| !together) {
+                let info = consignment.infos[index];
+                if let Some(kind) = self.pool_for(&targets[index], info) {
+                    let region = self.alloc(kind, info.len())?;
+                    areas.push((offset, region.clone().into()));
+                    landings.push(Landing::Pool(region, vec![(index, 0..info.len())]));
+                } else if let Target::Buffer(area) = &targets[index] {
+                    areas.push((offset, area.clone()));
+                    landings.push(Landing::Buffer(index, area.clone()));
+                }
+            }
+            runs.push(Run::new(Layout::new(segment.len, areas), segment.kind, offer.bulk));
+        }
+        Ok((Transfer::new(self, Direction::Receive, offer.tag, runs)?, landings))
+    }
+
+    /// Receives none of `offer`, which releases its sender.
+    pub(super) fn decline(self: &Arc<Self>, offer: Offer) {
+        let nowhere =
+            |segment: &Segment| Run::new(Layout::new(segment.len, []), segment.kind, offer.bulk);
+        let runs = offer.segments.iter().map(nowhere).collect();
+        if let Ok(transfer) = Transfer::new(self, Direction::Receive, offer.tag, runs)
+            && self.with(|session, _| session.start_receiving()).is_ok()
+        {
+            let connection = self.clone();
+            self.engine.spawn(async move { transfer.run(&connection).await });
+        }
+    }
+
+    async fn copy_to_pool(&self, slot: Slot, kind: MemoryKind) -> Result<Slot> {
+        let from = slot.into_area();
+        let to = Area::from(self.alloc(kind, from.len())?);
+        Layout::copy(from, to.clone()).await?;
+        Ok(Slot::Frame(to.into_frame()))
+    }
+
+    /// The kind of pool that `target` means, if any.
+    fn pool_for(&self, target: &Target, info: FrameInfo) -> Option<MemoryKind> {
+        match target {
+            Target::Default => Some(self.default_pool(info.kind())),
+            Target::Pool(kind) => Some(*kind),
+            _ => None,
+        }
+    }
+
+    fn default_pool(&self, sent: MemoryKind) -> MemoryKind {
+        if self.resources.has_cuda() { sent } else { MemoryKind::Host }
+    }
+
+    fn alloc(&self, kind: MemoryKind, len: usize) -> Result<Region> {
+        match kind {
+            MemoryKind::Host => self.resources.host_pool.region(len),
+            MemoryKind::Device => self.resources.device_pool()?.region(len),
+        }
+    }
+}

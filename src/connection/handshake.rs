@@ -1,0 +1,280 @@
+//! From a UCP endpoint to a connection: the greeting, the hello, and the move to shared memory.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use bytes::Buf;
+
+use super::resources::next_connection_id;
+use super::route::Route;
+use super::session::Session;
+use super::supervisor::{Link, Links, Local, LocalWorker, supervise};
+use super::{Connection, Engine, Handle, Peer, Resources, Sessions};
+use crate::memory::{Area, Borrower, Ledger, Stage};
+use crate::protocol::Malformed;
+use crate::protocol::hello::{self, Hello, Invitation};
+use crate::ucp::{self, Destination, Request, Status, Worker};
+use crate::{Error, ErrorKind, IntoFrame, Result, error};
+
+/// Connects, or accepts, within the context's time-out. This runs on the context's runtime.
+pub(crate) async fn establish(
+    resources: Arc<Resources>,
+    to: Destination<'static>,
+) -> Result<Handle> {
+    let (listened, name) = match &to {
+        Destination::Listener(address) => (false, address.to_string()),
+        _ => (true, "a client".into()),
+    };
+    let config = &resources.config;
+    let lifeline = Link::open(&resources.engine, to, config.detect_failure)
+        .map_err(|status| unreachable(&name, status))?;
+    let handshake = Handshake { resources: &resources, lifeline: &lifeline, listened, name: &name };
+    let (connection, local) = tokio::time::timeout(config.connect_timeout, handshake.run()).await.map_err(|_| {
+        error!(
+            TimedOut,
+            "{name} did not finish the handshake within {:?}; check that it is a running ucx-comm or \
+             ucxx program with the same UCX release, or raise `connect_timeout`",
+            config.connect_timeout
+        )
+    })??;
+    lifeline.watch_link(config.dead_peer_timeout);
+    tracing::debug!(peer = %connection.peer_addr, transports = %connection.route.transports, "connected");
+    resources.runtime.spawn(supervise(connection.clone(), Links { local, lifeline }));
+    Ok(Handle(connection))
+}
+
+fn unreachable(name: &str, status: Status) -> Error {
+    let what = format_args!("cannot connect to {name}");
+    let remedy = match status {
+        Status::NOT_CONNECTED => "check that it listens on that address and port".into(),
+        _ => {
+            let devices = std::env::var("UCX_NET_DEVICES").unwrap_or_else(|_| "all".into());
+            let version = ucp::load().map(|ucx| ucx.version.to_string()).unwrap_or_default();
+            format!(
+                "check that it listens and has room for another connection, that UCX_NET_DEVICES \
+                 ({devices:?} here) and UCX_TLS on both sides allow a device that reaches the other, \
+                 that both have the same UCX release ({version} here) and failure detection, and the \
+                 limit on open files"
+            )
+        }
+    };
+    status.explain(ErrorKind::Unreachable, what, &remedy)
+}
+
+struct Handshake<'a> {
+    resources: &'a Arc<Resources>,
+    lifeline: &'a Link,
+    listened: bool,
+    name: &'a str,
+}
+
+/// What two processes on one host have agreed to share.
+struct Neighbour {
+    local: Local,
+    ledger: Option<Arc<Ledger>>,
+    borrower: Option<Borrower>,
+}
+
+impl Handshake<'_> {
+    async fn run(self) -> Result<(Arc<Connection>, Option<Local>)> {
+        let id = next_connection_id()?;
+        let ours = u64::from(hello::MAGIC) << 32 | u64::from(id);
+        let (theirs, (local_addr, peer_addr)) = self.greet(ours).await?;
+
+        let (mut peer, mut their_cuda, mut neighbour) = (Peer::Python { ours, theirs }, true, None);
+        if theirs >> 32 == u64::from(hello::MAGIC) {
+            let hello = self.hello().await?;
+            (peer, their_cuda) =
+                (Peer::Rust { id: theirs as u32, limits: hello.limits }, hello.cuda);
+            if hello.host != 0 && hello.host == self.resources.host {
+                neighbour = self.share_memory().await?;
+            }
+        }
+        let (local, ledger, borrower) = match neighbour {
+            Some(Neighbour { local, ledger, borrower }) => (Some(local), ledger, borrower),
+            None => (None, None, None),
+        };
+        let link = local.as_ref().map_or(self.lifeline, |local| &local.link);
+        let lanes = link.lanes().map_err(|status| unreachable(self.name, status))?;
+        let connection = Arc::new(Connection {
+            resources: self.resources.clone(),
+            engine: link.engine.clone(),
+            endpoint: link.id,
+            route: Route::new(&lanes, self.resources.has_cuda(), their_cuda),
+            transfers: AtomicU32::new(0),
+            id,
+            peer,
+            local_addr,
+            peer_addr,
+            ledger,
+        });
+        Sessions::insert(
+            &mut link.engine.lock(),
+            id,
+            Session::new(&connection, self.listened, borrower),
+        );
+
+        if !connection.is_python() {
+            // Records may follow this step, so it comes after the session is there to take them.
+            // The flush makes sure that the peer has it, even if this process exits at once.
+            self.exchange(&[]).await?;
+            let _ = self.finish(self.lifeline.post(Worker::flush)).await;
+        }
+        Ok((connection, local))
+    }
+
+    /// Returns the peer's tag, and the two socket addresses.
+    async fn greet(
+        &self,
+        ours: u64,
+    ) -> Result<(u64, (std::net::SocketAddr, std::net::SocketAddr))> {
+        let mut greeting = hello::greeting(ours);
+        if self.listened {
+            greeting.resize(hello::GREETING_LEN + hello::GREETING_PADDING, 0);
+            self.write(greeting.clone()).await?;
+        }
+        let theirs = hello::read_greeting(&self.read(hello::GREETING_LEN).await?)?;
+        let addresses =
+            self.lifeline.addresses().map_err(|status| unreachable(self.name, status))?;
+        if !self.listened {
+            self.write(greeting).await?;
+            if theirs >> 32 == u64::from(hello::MAGIC) {
+                self.read(hello::GREETING_PADDING).await?;
+            }
+        }
+        Ok((theirs, addresses))
+    }
+
+    async fn hello(&self) -> Result<Hello> {
+        let version = ucp::load()?.version;
+        let ours = Hello {
+            oldest_version: hello::OLDEST_VERSION,
+            newest_version: hello::NEWEST_VERSION,
+            ucx: (version.major as u16, version.minor as u16),
+            cuda: self.resources.network.supports_cuda(),
+            host: self.resources.host,
+            limits: self.resources.config.limits,
+        };
+        let theirs = self.exchange(&ours.encode()).await?;
+        let agreed = Hello::decode(&theirs).and_then(|theirs| match theirs.ucx == ours.ucx {
+            true => Ok(theirs),
+            // Such a pair can pass small messages and then hang or abort on a large one.
+            false => Err(error!(
+                Protocol,
+                "{} runs UCX {}.{} and this process runs {version}, but different UCX releases do not \
+                 work together; install the same one on both",
+                self.name,
+                theirs.ucx.0,
+                theirs.ucx.1
+            )),
+        });
+        if agreed.is_err() {
+            // So that the peer sees the same cause, and not just a reset.
+            let _ = self.finish(self.lifeline.post(Worker::flush)).await;
+        }
+        agreed
+    }
+
+    /// Tries to move to a worker of the connection's own. Both sides learn whether both could.
+    async fn share_memory(&self) -> Result<Option<Neighbour>> {
+        let resources = self.resources;
+        let worker = self.local_worker().await;
+        let ledger = worker.as_ref().ok().and_then(|_| {
+            let ledger = resources.shared_pool.open_ledger(resources.config.max_lent);
+            ledger
+                .inspect_err(|cause| tracing::debug!("cannot lend to {}: {cause}", self.name))
+                .ok()
+        });
+        let invitation = worker.as_ref().map_or(Vec::new(), |(_, address)| {
+            Invitation {
+                process: std::process::id(),
+                ledger: ledger.as_ref().map(|ledger| ledger.id()),
+                worker: address,
+            }
+            .encode()
+        });
+        let theirs = self.exchange(&invitation).await?;
+        let theirs = (!theirs.is_empty()).then(|| Invitation::decode(&theirs)).transpose()?;
+
+        let local = worker.and_then(|(worker, _)| {
+            let theirs =
+                theirs.ok_or_else(|| error!(LimitExceeded, "the peer has no worker to spare"))?;
+            worker
+                .connect(theirs.worker)
+                .map_err(|status| status.explain(ErrorKind::Unreachable, "cannot attach", ""))
+        });
+        let borrower = theirs
+            .filter(|_| local.is_ok())
+            .and_then(|theirs| Borrower::open(theirs.process, theirs.ledger?).ok());
+        let answer = (u8::from(local.is_ok()) * hello::REACHED_WORKER)
+            | (u8::from(borrower.is_some()) * hello::OPENED_LEDGER);
+        let theirs = self.exchange(&[answer]).await?.first().copied().unwrap_or(0);
+
+        let cause = match local {
+            Ok(local) if theirs & hello::REACHED_WORKER != 0 => {
+                let ledger = ledger.filter(|_| theirs & hello::OPENED_LEDGER != 0);
+                return Ok(Some(Neighbour { local, ledger, borrower }));
+            }
+            Ok(_) => "the peer cannot attach".into(),
+            Err(error) => error.to_string(),
+        };
+        resources.warned_of_tcp.call_once(|| {
+            tracing::warn!(
+                "a peer on this host is reached through the network, far slower than by shared memory: \
+                 {cause}; check `max_shared_memory_peers` on both sides, and the limit on open files"
+            );
+        });
+        Ok(None)
+    }
+
+    /// A running worker for one same-host peer, and its address.
+    async fn local_worker(&self) -> Result<(LocalWorker, Vec<u8>)> {
+        let slot = self.resources.local_slots.clone().try_acquire_owned();
+        let slot =
+            slot.map_err(|_| error!(LimitExceeded, "all workers for such peers are in use"))?;
+        let resources = self.resources.clone();
+        let starting = tokio::task::spawn_blocking(move || {
+            let mut worker = resources.local_worker()?;
+            let address = worker.address().map_err(|status| {
+                status.explain(ErrorKind::Other, "a worker has no address", "")
+            })?;
+            let (engine, driver) =
+                Engine::start(worker, &resources.runtime, resources.config.spin)?;
+            Ok((LocalWorker { engine, driver, _slot: slot }, address))
+        });
+        starting.await.map_err(|_| super::shutdown())?
+    }
+
+    /// Sends one step, and receives the peer's.
+    async fn exchange(&self, step: &[u8]) -> Result<Vec<u8>> {
+        self.write([&(step.len() as u32).to_le_bytes(), step].concat()).await?;
+        match self.read(4).await?.as_slice().get_u32_le() as usize {
+            0 => Ok(Vec::new()),
+            len if len > hello::LONGEST_STEP => {
+                Err(Malformed("a step of the handshake is too long").into())
+            }
+            len => self.read(len).await,
+        }
+    }
+
+    async fn write(&self, bytes: Vec<u8>) -> Result<()> {
+        let region = Area::from(bytes.into_frame()).into_region();
+        self.finish(self.lifeline.post(|worker, id| worker.send_stream(id, &region))).await
+    }
+
+    async fn read(&self, len: usize) -> Result<Vec<u8>> {
+        let region = self.resources.staging.alloc(Stage::Host, len)?;
+        self.finish(self.lifeline.post(|worker, id| worker.recv_stream(id, &region))).await?;
+        Ok(Area::from(region).to_vec().unwrap_or_default())
+    }
+
+    /// UCX leaves a stream receive waiting when its endpoint has failed.
+    async fn finish(&self, request: Request) -> Result<()> {
+        let outcome = tokio::select! {
+            biased;
+            outcome = request => outcome.map(drop),
+            status = self.lifeline.failed() => Err(status),
+        };
+        outcome.map_err(|status| unreachable(self.name, self.lifeline.failure().unwrap_or(status)))
+    }
+}

@@ -1,0 +1,89 @@
+//! Putting records on the wire, in order and in pieces that the transport carries whole.
+
+use crate::memory::HOST_ALIGN;
+use crate::protocol::record::{Prefix, Record};
+use crate::ucp::{EndpointId, Worker};
+
+/// A scratch buffer that has grown past this is not kept.
+const SCRATCH_KEPT: usize = 128 << 10;
+
+pub(super) struct Outbox {
+    endpoint: EndpointId,
+    next: Prefix,
+    fragment: usize,
+    /// Control records, which often arise where UCX cannot be called.
+    queued: Vec<Vec<u8>>,
+    record: Vec<u8>,
+    piece: Vec<u8>,
+}
+
+impl Outbox {
+    pub(super) fn new(endpoint: EndpointId, peer_id: u32, fragment: usize) -> Self {
+        let next = Prefix { connection: peer_id, sequence: 0 };
+        Self { endpoint, next, fragment, queued: Vec::new(), record: Vec::new(), piece: Vec::new() }
+    }
+
+    /// Queues a record for the next [`flush`](Self::flush), which comes before the lock is released.
+    pub(super) fn queue(&mut self, record: Record<'_>) {
+        let mut bytes = Vec::with_capacity(32);
+        record.encode(&mut bytes);
+        self.queued.push(bytes);
+    }
+
+    #[inline]
+    pub(super) fn has_queued(&self) -> bool {
+        !self.queued.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn flush(&mut self, worker: Option<&mut Worker>) {
+        if self.has_queued() {
+            self.send_queued(worker);
+        }
+    }
+
+    fn send_queued(&mut self, worker: Option<&mut Worker>) {
+        let queued = std::mem::take(&mut self.queued);
+        let Some(worker) = worker else { return };
+        for record in queued {
+            self.send(worker, |out| {
+                out.extend_from_slice(&record);
+                0
+            });
+        }
+    }
+
+    /// Sends the record that `encode` appends. That returns the length of the payload at its end,
+    /// which the receiver will want aligned.
+    #[inline]
+    pub(super) fn send(&mut self, worker: &mut Worker, encode: impl FnOnce(&mut Vec<u8>) -> usize) {
+        self.record.clear();
+        self.record.extend_from_slice(&self.next.encode());
+        let payload = encode(&mut self.record);
+        if self.record.len() > self.fragment {
+            return self.send_in_pieces(worker, payload);
+        }
+        self.next.sequence = self.next.sequence.wrapping_add(1);
+        worker.send_record(self.endpoint, &mut self.record);
+    }
+
+    fn send_in_pieces(&mut self, worker: &mut Worker, payload: usize) {
+        let record = &self.record[Prefix::LEN..];
+        let (len, align) = (record.len() as u32, ((record.len() - payload) % HOST_ALIGN) as u8);
+        for (index, bytes) in record.chunks(self.fragment - Record::FRAGMENT_OVERHEAD).enumerate() {
+            self.piece.clear();
+            self.piece.extend_from_slice(&self.next.encode());
+            let piece = if index == 0 {
+                Record::First { len, align, bytes }
+            } else {
+                Record::More { bytes }
+            };
+            piece.encode(&mut self.piece);
+            self.next.sequence = self.next.sequence.wrapping_add(1);
+            worker.send_record(self.endpoint, &mut self.piece);
+        }
+        if self.record.capacity() > SCRATCH_KEPT {
+            self.record = Vec::new();
+        }
+    }
+}

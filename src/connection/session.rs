@@ -1,0 +1,384 @@
+//! A connection's changing state: its queues, its credit, and how far its close has come.
+
+use std::net::SocketAddr;
+
+use super::arrival::Intake;
+use super::channels::Channels;
+use super::delivery::{Body, Delivery, Offer};
+use super::inbox::{Inbox, Tags};
+use super::outbox::Outbox;
+use super::python::Turns;
+use super::stats::EndpointStats;
+use super::transfer::Direction;
+use super::wait::{Line, Place, Source, Ticket};
+use super::{Connection, Peer};
+use crate::memory::Borrower;
+use crate::protocol::credit::{Credits, Window};
+use crate::protocol::record::{Record, TAGS};
+use crate::ucp::{Later, Worker};
+use crate::{Error, Result, error};
+
+/// What a session can use while its worker is locked.
+pub(super) struct Io<'a> {
+    /// `None` once the worker has been destroyed.
+    pub(super) worker: Option<&'a mut Worker>,
+    pub(super) later: &'a mut Later,
+    pub(super) sleepers: &'a mut usize,
+}
+
+/// The flow control of one channel, or of all tags.
+#[derive(Default)]
+pub(super) struct Lane {
+    pub(super) window: Window,
+    pub(super) senders: Line,
+}
+
+pub(super) struct Session {
+    pub(super) peer_addr: SocketAddr,
+    pub(super) outbox: Outbox,
+    pub(super) intake: Intake,
+    pub(super) python: Option<Turns>,
+    pub(super) stats: EndpointStats,
+
+    pub(super) tags: Tags,
+    pub(super) tag_lane: Lane,
+    pub(super) channels: Channels,
+    pub(super) credits: Credits,
+    /// Lanes whose senders wait for the connection's credit.
+    pub(super) crowded_out: Vec<u32>,
+    pub(super) probers: Line,
+    pub(super) watchers: Line,
+    pub(super) tickets: u64,
+    pub(super) arrivals: u64,
+
+    /// Bulk transfers: ours under way, the peer's under way, and the peer's not yet started.
+    pub(super) sending: usize,
+    pub(super) receiving: usize,
+    pub(super) offered: usize,
+    /// Offers for the supervisor to decline.
+    pub(super) unwanted: Vec<Offer>,
+
+    /// This side's application has asked for the close.
+    pub(super) closing: bool,
+    pub(super) sent_goodbye: bool,
+    pub(super) got_goodbye: bool,
+    pub(super) sent_settled: bool,
+    /// Whether the peer took all of our bulk data, once it has said.
+    pub(super) got_settled: Option<bool>,
+    /// Why the connection ended, even if gracefully.
+    pub(super) failure: Option<Error>,
+    /// It ended with all that we sent at the peer.
+    pub(super) delivered: bool,
+    pub(super) torn_down: bool,
+}
+
+impl Session {
+    pub(super) fn new(connection: &Connection, listened: bool, borrower: Option<Borrower>) -> Self {
+        let config = &connection.resources.config;
+        let (peer_id, theirs, python) = match connection.peer {
+            Peer::Rust { id, limits } => (id, limits, None),
+            Peer::Python { ours, .. } => (0, config.limits, Some(Turns::new(ours))),
+        };
+        Self {
+            peer_addr: connection.peer_addr,
+            outbox: Outbox::new(connection.endpoint, peer_id, connection.route.fragment),
+            intake: Intake::new(connection.id, config, borrower),
+            python,
+            stats: EndpointStats::default(),
+            tags: Tags::default(),
+            tag_lane: Lane::default(),
+            channels: Channels::new(listened, config.limits.channels, theirs.channels),
+            credits: Credits::new(config.limits, theirs),
+            crowded_out: Vec::new(),
+            probers: Line::default(),
+            watchers: Line::default(),
+            tickets: 0,
+            arrivals: 0,
+            sending: 0,
+            receiving: 0,
+            offered: 0,
+            unwanted: Vec::new(),
+            closing: false,
+            sent_goodbye: false,
+            got_goodbye: false,
+            sent_settled: false,
+            got_settled: None,
+            failure: None,
+            delivered: false,
+            torn_down: false,
+        }
+    }
+
+    /// Spends the credit for a record, if it is this sender's turn and there is enough.
+    #[inline]
+    pub(super) fn admit(&mut self, lane: u32, charge: usize, ahead: usize) -> Result<bool> {
+        self.check_open()?;
+        let window = match lane {
+            TAGS => &mut self.tag_lane.window,
+            channel => &mut self.channels.open_for_sending(channel)?.lane.window,
+        };
+        if ahead > 0 {
+            return Ok(false);
+        }
+        let Err(refusal) = self.credits.spend(window, charge) else { return Ok(true) };
+        if refusal.tell_peer {
+            self.outbox.queue(Record::Blocked { lane });
+            self.crowded_out.push(lane);
+        }
+        Ok(false)
+    }
+
+    #[inline]
+    pub(super) fn check_open(&self) -> Result<()> {
+        match &self.failure {
+            Some(failure) => Err(failure.clone()),
+            None if self.sent_goodbye => Err(self.closed_error()),
+            None => Ok(()),
+        }
+    }
+
+    /// Why nothing more will arrive, if so.
+    #[inline]
+    pub(super) fn end(&self) -> Option<Error> {
+        if self.got_goodbye { Some(self.closed_error()) } else { self.failure.clone() }
+    }
+
+    /// Queues what has arrived, or drops it if nobody will read it.
+    #[inline]
+    pub(super) fn deliver(&mut self, source: Source, charge: usize, body: Body, later: &mut Later) {
+        self.arrivals += 1;
+        let delivery = Delivery { order: self.arrivals, charge, body };
+        match source {
+            Source::Tag(tag) => {
+                self.tags.open(tag).push(delivery, later);
+                self.probers.wake_all(later);
+            }
+            Source::Channel(id) => match self.channels.open_for_reading(id) {
+                Some(inbox) => inbox.push(delivery, later),
+                None => self.drop_unread(id, delivery, later),
+            },
+        }
+    }
+
+    /// The delivery for the receiver that has `ahead` others before it.
+    #[inline]
+    pub(super) fn peek(&mut self, source: Source, ahead: usize) -> Option<&Delivery> {
+        self.inbox(source)?.deliveries.get(ahead)
+    }
+
+    /// Removes what [`peek`](Self::peek) shows, and returns its credit.
+    #[inline]
+    pub(super) fn take(&mut self, source: Source, ahead: usize) -> Option<Delivery> {
+        let deliveries = &mut self.inbox(source)?.deliveries;
+        let mut delivery =
+            if ahead == 0 { deliveries.pop_front() } else { deliveries.remove(ahead) }?;
+        let lane = match source {
+            Source::Tag(tag) => {
+                self.tags.tidy(tag);
+                TAGS
+            }
+            Source::Channel(id) => id,
+        };
+        self.credit(lane, std::mem::take(&mut delivery.charge));
+        Some(delivery)
+    }
+
+    pub(super) fn put_back(&mut self, source: Source, delivery: Delivery, later: &mut Later) {
+        match source {
+            Source::Tag(tag) => {
+                self.tags.open(tag).put_back(delivery, later);
+                self.probers.wake_all(later);
+            }
+            Source::Channel(id) => match self.channels.open_for_reading(id) {
+                Some(inbox) => inbox.put_back(delivery, later),
+                None => self.drop_unread(id, delivery, later),
+            },
+        }
+    }
+
+    pub(super) fn drop_unread(&mut self, lane: u32, delivery: Delivery, later: &mut Later) {
+        self.credit(lane, delivery.charge);
+        self.decline(delivery.body, later);
+    }
+
+    pub(super) fn decline(&mut self, mut body: Body, later: &mut Later) {
+        if let Some(offer) = body.take_offer().filter(|_| self.failure.is_none()) {
+            self.unwanted.push(offer);
+            self.watchers.wake_all(later);
+        }
+        later.discard(body);
+    }
+
+    #[inline]
+    pub(super) fn credit(&mut self, lane: u32, charge: usize) {
+        let Some(account) =
+            lane_of(&mut self.tag_lane, &mut self.channels, lane).filter(|_| charge > 0)
+        else {
+            return;
+        };
+        if let Some((window, connection)) = self.credits.read(&mut account.window, charge)
+            && !self.got_goodbye
+        {
+            self.outbox.queue(Record::Credit { lane, window, connection });
+        }
+    }
+
+    #[inline]
+    fn inbox(&mut self, source: Source) -> Option<&mut Inbox> {
+        match source {
+            Source::Tag(tag) => self.tags.get(tag),
+            Source::Channel(id) => Some(&mut self.channels.get(id)?.inbox),
+        }
+    }
+
+    #[inline]
+    pub(super) fn position(&mut self, place: Place, ticket: &Ticket) -> usize {
+        let line = match place {
+            Place::Inbox(source) => self.inbox(source).map(|inbox| &mut inbox.receivers),
+            _ => self.line(place),
+        };
+        line.map_or(0, |line| line.position(ticket))
+    }
+
+    #[inline]
+    pub(super) fn line(&mut self, place: Place) -> Option<&mut Line> {
+        Some(match place {
+            Place::Inbox(Source::Tag(tag)) => &mut self.tags.open(tag).receivers,
+            Place::Inbox(source) => &mut self.inbox(source)?.receivers,
+            Place::Credit(lane) => {
+                &mut lane_of(&mut self.tag_lane, &mut self.channels, lane)?.senders
+            }
+            Place::Turn(tag) => self.python.as_mut()?.senders(tag),
+            Place::Probe => &mut self.probers,
+            Place::Accept => &mut self.channels.acceptors,
+            Place::Stopped(id) => &mut self.channels.get(id)?.watchers,
+            Place::State => &mut self.watchers,
+        })
+    }
+
+    /// Passes on the turn of a task that has left a line.
+    pub(super) fn left(&mut self, place: Place, io: &mut Io<'_>) {
+        match place {
+            Place::Inbox(source) => {
+                if let Some(inbox) = self.inbox(source) {
+                    inbox.wake_last(io.later);
+                }
+                if let Source::Tag(tag) = source {
+                    self.tags.tidy(tag);
+                    if let Some(worker) = &mut io.worker {
+                        self.look_for_python(worker, io.later);
+                    }
+                }
+            }
+            Place::Credit(_) => {
+                self.line(place).into_iter().for_each(|line| line.wake(0, io.later))
+            }
+            Place::Turn(tag) => self.python.iter_mut().for_each(|turns| turns.pass(tag, io.later)),
+            Place::Probe | Place::Accept | Place::Stopped(_) | Place::State => {}
+        }
+    }
+
+    /// Counts an offer as being received, if it still can be.
+    pub(super) fn start_receiving(&mut self) -> Result<()> {
+        match &self.failure {
+            Some(failure) if self.python.is_none() => return Err(failure.clone()),
+            _ if self.sent_settled => return Err(self.closed_error()),
+            _ => {}
+        }
+        self.offered -= 1;
+        self.receiving += 1;
+        Ok(())
+    }
+
+    pub(super) fn transferred(&mut self, direction: Direction, tag: u64, io: &mut Io<'_>) {
+        match direction {
+            Direction::Send => self.sending -= 1,
+            Direction::Receive => self.receiving -= 1,
+        }
+        self.end_python_turn(direction, tag, io);
+        self.settle(io.later);
+    }
+
+    pub(super) fn close(&mut self, io: &mut Io<'_>) {
+        if !std::mem::replace(&mut self.closing, true) {
+            self.say_goodbye(io.later);
+        }
+    }
+
+    pub(super) fn say_goodbye(&mut self, later: &mut Later) {
+        if !std::mem::replace(&mut self.sent_goodbye, true)
+            && self.python.is_none()
+            && self.failure.is_none()
+        {
+            self.outbox.queue(Record::Goodbye);
+        }
+        self.settle(later);
+        self.wake_all(later);
+    }
+
+    /// Tells the peer once none of its bulk data can move any more.
+    pub(super) fn settle(&mut self, later: &mut Later) {
+        if !self.sent_goodbye {
+            return;
+        }
+        let idle =
+            self.receiving == 0 && self.unwanted.is_empty() && (self.offered == 0 || self.closing);
+        if self.got_goodbye
+            && idle
+            && !self.sent_settled
+            && self.python.is_none()
+            && self.failure.is_none()
+        {
+            self.sent_settled = true;
+            self.outbox.queue(Record::Settled { complete: self.offered == 0 });
+        }
+        self.watchers.wake_all(later);
+    }
+
+    /// Whether the two sides have agreed that the connection is over.
+    pub(super) fn is_settled(&self) -> bool {
+        self.sent_settled && self.got_settled.is_some()
+    }
+
+    pub(super) fn all_arrived(&self) -> bool {
+        if self.python.is_some() { self.sending == 0 } else { self.got_settled == Some(true) }
+    }
+
+    #[cold]
+    pub(super) fn closed_error(&self) -> Error {
+        match self.got_settled {
+            Some(false) => error!(
+                Closed,
+                "{} closed the connection without receiving all that was sent", self.peer_addr
+            ),
+            _ => error!(Closed, "the connection to {} has been closed", self.peer_addr),
+        }
+    }
+
+    /// Returns the first reason for which the connection ended.
+    #[cold]
+    pub(super) fn fail(&mut self, error: Error, later: &mut Later) -> Error {
+        let error = self.failure.get_or_insert(error).clone();
+        self.intake.close();
+        self.wake_all(later);
+        error
+    }
+
+    pub(super) fn wake_all(&self, later: &mut Later) {
+        self.tags.inboxes.values().for_each(|inbox| inbox.receivers.wake_all(later));
+        self.channels.wake_all(later);
+        self.python.iter().for_each(|turns| turns.wake_all(later));
+        for line in [&self.tag_lane.senders, &self.probers, &self.watchers] {
+            line.wake_all(later);
+        }
+    }
+}
+
+#[inline]
+pub(super) fn lane_of<'a>(
+    tags: &'a mut Lane,
+    channels: &'a mut Channels,
+    lane: u32,
+) -> Option<&'a mut Lane> {
+    if lane == TAGS { Some(tags) } else { Some(&mut channels.get(lane)?.lane) }
+}

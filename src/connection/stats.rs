@@ -1,0 +1,55 @@
+//! A connection's counters.
+
+use std::time::Duration;
+
+use crate::{FrameInfo, MemoryKind};
+
+/// What an [`Endpoint`](crate::Endpoint) has done so far, on all its channels and tags.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EndpointStats {
+    /// Counted when a send is committed.
+    pub sent: Traffic,
+    /// Counted when a tag or message is announced, by the memory kind at its sender.
+    pub received: Traffic,
+    /// Bytes copied through staging memory on this side, in either direction.
+    pub staged_bytes: u64,
+    /// The time that sends have spent waiting for the receiver to read, added up over sends.
+    pub credit_wait: Duration,
+    /// The part of `sent.host_bytes` that was lent and not copied.
+    pub lent_bytes: u64,
+    /// Loans that the peer has not dropped yet.
+    pub loans_outstanding: u64,
+}
+
+/// Payloads in one direction. Headers are not counted, and a tag counts as a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Bytes in host frames.
+    pub host_bytes: u64,
+    /// Bytes in device frames.
+    pub device_bytes: u64,
+    /// Messages with no device frame.
+    pub host_messages: u64,
+    /// Messages with at least one device frame.
+    pub device_messages: u64,
+}
+
+impl Traffic {
+    #[inline]
+    pub(super) fn count(&mut self, frames: impl IntoIterator<Item = FrameInfo>) {
+        let mut messages = &mut self.host_messages;
+        for frame in frames {
+            let bytes = match frame.kind() {
+                MemoryKind::Host => &mut self.host_bytes,
+                MemoryKind::Device => {
+                    messages = &mut self.device_messages;
+                    &mut self.device_bytes
+                }
+            };
+            *bytes = bytes.wrapping_add(frame.len() as u64);
+        }
+        *messages += 1;
+    }
+}

@@ -1,0 +1,253 @@
+//! Bulk data: segments moved in chunks under one UCX tag, a few at a time, staged where they must be.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use tracing::Instrument;
+
+use super::Connection;
+use crate::memory::{Layout, Region, Stage};
+use crate::protocol::Malformed;
+use crate::protocol::parcel::Bulk;
+use crate::ucp::{Request, Status};
+use crate::{MemoryKind, Result};
+
+/// How many whole chunks are in flight, and how many requests if they are smaller.
+const CHUNKS_IN_FLIGHT: usize = 4;
+const REQUESTS_IN_FLIGHT: usize = 64;
+/// Device chunks are large, so fewer are staged at a time.
+const DEVICE_STAGES: usize = 2;
+
+/// A segment's memory on this side, and how it travels.
+pub(super) struct Run {
+    layout: Layout,
+    chunk: usize,
+    /// UCX is to be given device memory for it.
+    on_device: bool,
+}
+
+impl Run {
+    /// `bulk` is `None` with a Python peer, which sends each frame whole and where it lies.
+    pub(super) fn new(layout: Layout, kind: MemoryKind, bulk: Option<Bulk>) -> Self {
+        let Some(bulk) = bulk else {
+            return Self { chunk: layout.len().max(1), layout, on_device: true };
+        };
+        let on_device = kind == MemoryKind::Device && !bulk.staged;
+        Self {
+            layout,
+            chunk: 1 << if on_device { bulk.device_chunk } else { bulk.host_chunk },
+            on_device,
+        }
+    }
+
+    /// An empty run has one chunk.
+    fn chunks(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (len, chunk) = (self.layout.len(), self.chunk);
+        (0..len.max(1)).step_by(chunk).map(move |start| start..len.min(start.saturating_add(chunk)))
+    }
+
+    fn way(&self, range: Range<usize>) -> Way {
+        if self.layout.is_hole(range.clone()) {
+            return Way::Nowhere;
+        }
+        match (self.layout.direct(range.clone()), self.layout.device(range)) {
+            (Some(region), device) if device.is_none() || self.on_device => Way::Direct(region),
+            (_, Some(device)) if self.on_device => Way::Staged(Stage::Device(device)),
+            (_, Some(device)) => Way::Staged(Stage::Pinned(device)),
+            (_, None) => Way::Staged(Stage::Host),
+        }
+    }
+}
+
+enum Way {
+    /// The chunk is empty or unwanted. Receiving none of it releases its sender.
+    Nowhere,
+    Direct(Region),
+    Staged(Stage),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Direction {
+    Send,
+    Receive,
+}
+
+/// A transfer that has all the memory that it will need, so that only the connection can fail it.
+pub(super) struct Transfer {
+    direction: Direction,
+    tag: u64,
+    runs: Vec<Run>,
+    /// Staging memory that is not in flight.
+    spare: Vec<(Stage, Region)>,
+    staged: usize,
+    flight: VecDeque<Chunk>,
+    /// The sum of the chunks' weights.
+    load: usize,
+}
+
+struct Chunk {
+    request: Request,
+    run: usize,
+    range: Range<usize>,
+    wanted: bool,
+    staging: Option<(Stage, Region)>,
+    weight: usize,
+}
+
+impl Transfer {
+    pub(super) fn new(
+        connection: &Connection,
+        direction: Direction,
+        tag: u64,
+        runs: Vec<Run>,
+    ) -> Result<Self> {
+        // For each kind of staging: how many chunks need it, and the longest.
+        let mut needs = Vec::<(Stage, usize, usize)>::new();
+        let mut staged = 0;
+        for run in runs.iter().filter(|run| !run.layout.is_hole(0..run.layout.len())) {
+            for range in run.chunks() {
+                let Way::Staged(stage) = run.way(range.clone()) else { continue };
+                staged += range.len();
+                match needs.iter_mut().find(|(known, ..)| *known == stage) {
+                    Some((_, count, longest)) => {
+                        (*count, *longest) = (*count + 1, range.len().max(*longest))
+                    }
+                    None => needs.push((stage, 1, range.len())),
+                }
+            }
+        }
+        let mut spare = Vec::new();
+        for (stage, count, longest) in needs {
+            let depth =
+                if matches!(stage, Stage::Device(_)) { DEVICE_STAGES } else { CHUNKS_IN_FLIGHT };
+            for _ in 0..count.min(depth) {
+                spare.push((stage, connection.resources.staging.alloc(stage, longest)?));
+            }
+        }
+        Ok(Self { direction, tag, runs, spare, staged, flight: VecDeque::new(), load: 0 })
+    }
+
+    /// Moves everything, in a job. The session has already counted it as sending or receiving.
+    pub(super) async fn run(mut self, connection: &Arc<Connection>) -> Result<()> {
+        let bytes: usize =
+            self.runs.iter().fold(0, |sum, run| sum.saturating_add(run.layout.len()));
+        let span = tracing::debug_span!("transfer", direction = ?self.direction, bytes, peer = %connection.peer_addr);
+        #[cfg(feature = "nvtx")]
+        let _range = Nvtx(nvtx::range_start!("ucx-comm {:?} {bytes} B", self.direction));
+
+        // The peer cannot be told that part of a transfer has failed.
+        let outcome = self
+            .move_chunks(connection)
+            .instrument(span)
+            .await
+            .map_err(|error| connection.fail(error));
+        // After a failure, the teardown ends these, and then the buffer can go back to its owner.
+        for chunk in self.flight.drain(..) {
+            let _ = chunk.request.await;
+        }
+        connection.with(|session, io| {
+            session.stats.staged_bytes += self.staged as u64;
+            session.transferred(self.direction, self.tag, io);
+        });
+        outcome
+    }
+
+    async fn move_chunks(&mut self, connection: &Connection) -> Result<()> {
+        for index in 0..self.runs.len() {
+            self.runs[index].layout.ready().await?;
+            for range in self.runs[index].chunks() {
+                self.post(connection, index, range).await?;
+            }
+        }
+        while !self.flight.is_empty() {
+            self.land(connection).await?;
+        }
+        Ok(())
+    }
+
+    async fn post(
+        &mut self,
+        connection: &Connection,
+        run: usize,
+        range: Range<usize>,
+    ) -> Result<()> {
+        let whole = REQUESTS_IN_FLIGHT / CHUNKS_IN_FLIGHT;
+        let weight = range.len().div_ceil(self.runs[run].chunk.div_ceil(whole)).max(1);
+        while self.load + weight > REQUESTS_IN_FLIGHT {
+            self.land(connection).await?;
+        }
+        let (region, staging) = match self.runs[run].way(range.clone()) {
+            Way::Nowhere => (Region::empty(), None),
+            Way::Direct(region) => (region, None),
+            Way::Staged(stage) => {
+                let staging = loop {
+                    match self.spare.iter().position(|(kind, _)| *kind == stage) {
+                        Some(free) => break self.spare.swap_remove(free),
+                        None => self.land(connection).await?,
+                    }
+                };
+                if self.direction == Direction::Send {
+                    self.runs[run].layout.gather(range.clone(), &staging.1).await?;
+                }
+                (staging.1.slice(0..range.len()), Some(staging))
+            }
+        };
+        let request = connection.post_bulk(self.direction, self.tag, &region);
+        self.load += weight;
+        self.flight.push_back(Chunk {
+            request,
+            run,
+            wanted: region.len() == range.len(),
+            range,
+            staging,
+            weight,
+        });
+        Ok(())
+    }
+
+    /// Finishes the oldest chunk in flight.
+    async fn land(&mut self, connection: &Connection) -> Result<()> {
+        let chunk = self.flight.pop_front().expect("what is awaited is in flight");
+        let receiving = self.direction == Direction::Receive;
+        match chunk.request.await {
+            Ok(_) | Err(Status::TRUNCATED) if !chunk.wanted => {}
+            Ok(len) if !receiving || len == chunk.range.len() => {}
+            Ok(_) | Err(Status::TRUNCATED) => {
+                return Err(Malformed("a frame is not of the size announced").into());
+            }
+            Err(status) => return Err(connection.lose(status)),
+        }
+        if let (true, Some((_, staging))) = (receiving, &chunk.staging) {
+            self.runs[chunk.run].layout.scatter(chunk.range, staging).await?;
+        }
+        self.load -= chunk.weight;
+        self.spare.extend(chunk.staging);
+        Ok(())
+    }
+}
+
+impl Connection {
+    pub(super) fn post_bulk(&self, direction: Direction, tag: u64, region: &Region) -> Request {
+        self.with(|session, io| match (&mut io.worker, direction) {
+            (Some(worker), Direction::Send) if session.failure.is_none() => {
+                worker.send_tag(self.endpoint, tag, region)
+            }
+            // What a Python peer sent eagerly can be received after it has gone.
+            (Some(worker), Direction::Receive) if session.failure.is_none() || self.is_python() => {
+                worker.recv_tag(self.endpoint, tag, region)
+            }
+            _ => Request::Done(Err(Status::CANCELED)),
+        })
+    }
+}
+
+#[cfg(feature = "nvtx")]
+struct Nvtx(i32);
+
+#[cfg(feature = "nvtx")]
+impl Drop for Nvtx {
+    fn drop(&mut self) {
+        nvtx::range_end!(self.0);
+    }
+}

@@ -1,0 +1,175 @@
+//! Waiting on a session, in turn.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::task::{Context, Poll, Waker, ready};
+
+use super::Connection;
+use super::session::{Io, Session};
+use super::sessions::Sessions;
+use crate::pace;
+use crate::ucp::{Later, Patience};
+
+/// A queue of what has arrived. With a Python peer a tag is UCX's, not the user's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Tag(u64),
+    Channel(u32),
+}
+
+/// What a task can wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Place {
+    Inbox(Source),
+    /// Room to send on a lane.
+    Credit(u32),
+    /// The end of the send that has a Python tag.
+    Turn(u64),
+    /// Anything under any tag.
+    Probe,
+    /// A channel from the peer.
+    Accept,
+    /// The end of sending on a channel.
+    Stopped(u32),
+    /// A step towards the end of the connection.
+    State,
+}
+
+impl Place {
+    /// Whether it is worth spinning for, and a millisecond's delay would be felt.
+    #[inline]
+    fn is_urgent(self) -> bool {
+        !matches!(self, Self::Stopped(_) | Self::State)
+    }
+}
+
+/// A task's place in a line, once it has had to sleep.
+#[derive(Debug, Default)]
+pub(crate) struct Ticket(Option<u64>);
+
+/// Sleeping tasks, in the order in which they came.
+#[derive(Default)]
+pub(super) struct Line(VecDeque<(u64, Waker)>);
+
+impl Line {
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    #[inline]
+    pub(super) fn wake(&self, position: usize, later: &mut Later) {
+        if let Some((_, waker)) = self.0.get(position) {
+            later.wake(waker);
+        }
+    }
+
+    #[inline]
+    pub(super) fn wake_all(&self, later: &mut Later) {
+        self.0.iter().for_each(|(_, waker)| later.wake(waker));
+    }
+
+    /// How many are ahead of `ticket`. A newcomer is behind them all.
+    #[inline]
+    pub(super) fn position(&self, ticket: &Ticket) -> usize {
+        ticket.0.map_or(self.len(), |number| self.0.partition_point(|(other, _)| *other < number))
+    }
+
+    fn sleep(&mut self, number: u64, waker: &Waker, later: &mut Later) {
+        let position = self.position(&Ticket(Some(number)));
+        match self.0.get_mut(position) {
+            None => self.0.push_back((number, waker.clone())),
+            Some((_, old)) if old.will_wake(waker) => {}
+            Some((_, old)) => later.discard(std::mem::replace(old, waker.clone())),
+        }
+    }
+}
+
+impl Connection {
+    /// Waits until `check` gives a value. It is told how many tasks are ahead of it at `place`.
+    pub(super) async fn wait<T>(
+        &self,
+        place: Place,
+        mut check: impl FnMut(&mut Session, &mut Io<'_>, usize) -> Option<T>,
+    ) -> T {
+        let mut waiter = Waiter { connection: self, place, ticket: Ticket::default() };
+        let patience = if place.is_urgent() { Patience::Spin } else { Patience::Sleep };
+        poll_fn(|cx| self.poll_wait(cx, place, patience, &mut waiter.ticket, &mut check)).await
+    }
+
+    /// A caller that gives up while this is pending must [`leave`](Self::leave).
+    #[inline]
+    pub(super) fn poll_wait<T>(
+        &self,
+        cx: &mut Context<'_>,
+        place: Place,
+        patience: Patience,
+        ticket: &mut Ticket,
+        mut check: impl FnMut(&mut Session, &mut Io<'_>, usize) -> Option<T>,
+    ) -> Poll<T> {
+        // A task that must yield takes its ticket first, so that nobody overtakes it.
+        let paced = ticket.0.is_none() && place.is_urgent();
+        if paced && pace::poll_proceed(cx).is_pending() {
+            Sessions::with(&mut self.engine.lock(), self.id, |session, io| {
+                sleep(session, io, place, ticket, cx.waker())
+            });
+            return Poll::Pending;
+        }
+        let value = ready!(self.engine.poll_until(cx, patience, |core, waker| {
+            Sessions::with(core, self.id, |session, io| {
+                let position = session.position(place, ticket);
+                let value = check(session, io, position);
+                match (&value, waker) {
+                    (Some(_), _) => leave(session, io, place, ticket),
+                    (None, Some(waker)) => sleep(session, io, place, ticket, waker),
+                    (None, None) => {}
+                }
+                value
+            })
+        }));
+        Poll::Ready(value)
+    }
+
+    #[inline]
+    pub(super) fn leave(&self, place: Place, ticket: &mut Ticket) {
+        if ticket.0.is_some() {
+            self.with(|session, io| leave(session, io, place, ticket));
+        }
+    }
+}
+
+fn sleep(session: &mut Session, io: &mut Io<'_>, place: Place, ticket: &mut Ticket, waker: &Waker) {
+    let number = *ticket.0.get_or_insert_with(|| {
+        *io.sleepers += usize::from(place.is_urgent());
+        session.tickets += 1;
+        session.tickets
+    });
+    if let Some(line) = session.line(place) {
+        line.sleep(number, waker, io.later);
+    }
+}
+
+#[inline]
+fn leave(session: &mut Session, io: &mut Io<'_>, place: Place, ticket: &mut Ticket) {
+    if ticket.0.is_none() {
+        return;
+    }
+    *io.sleepers -= usize::from(place.is_urgent());
+    if let Some(line) = session.line(place) {
+        line.0.remove(line.position(ticket));
+    }
+    ticket.0 = None;
+    session.left(place, io);
+}
+
+struct Waiter<'a> {
+    connection: &'a Connection,
+    place: Place,
+    ticket: Ticket,
+}
+
+impl Drop for Waiter<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.connection.leave(self.place, &mut self.ticket);
+    }
+}

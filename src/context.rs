@@ -1,0 +1,272 @@
+//! The context: UCX, the pools, and the way to listen and connect.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::pin::pin;
+use std::sync::{Arc, Once};
+
+use tokio::net::ToSocketAddrs;
+use tokio::runtime::{self, Handle};
+use tokio::task::JoinSet;
+
+use crate::connection::{Config, Resources, establish};
+use crate::ucp::{self, Destination};
+use crate::{
+    ContextBuilder, DevicePool, Endpoint, Foreign, HostPool, Listener, Result, Scope, Setting,
+    error,
+};
+
+/// UCX, set up for this process. Most programs need one; clones name the same.
+///
+/// Its driver, a task that keeps UCX progressing, runs on the tokio runtime that is current when the
+/// context is built, which needs its I/O and time drivers (`enable_all`). With no runtime, it gets a
+/// thread. Either way, the futures of this crate can be awaited on any executor.
+///
+/// Listeners and connections keep it running after the last clone has been dropped.
+#[derive(Clone)]
+pub struct Context {
+    resources: Arc<Resources>,
+    info: Arc<UcxInfo>,
+}
+
+impl Context {
+    /// A context with the default options.
+    ///
+    /// # Errors
+    ///
+    /// As for [`ContextBuilder::build`].
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Options for a context.
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder::default()
+    }
+
+    /// Listens on `address`, or on the first of several that can be bound. Port 0 picks a free one.
+    ///
+    /// # Errors
+    ///
+    /// [`AddressInUse`](crate::ErrorKind::AddressInUse), or
+    /// [`InvalidAddress`](crate::ErrorKind::InvalidAddress) if it does not resolve or is not ours.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: nothing is left listening.
+    pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
+        let (first, others) = self.resolve(address).await?;
+        let bind = |address| Listener::bind(&self.resources, address);
+        bind(first)
+            .or_else(|error| others.into_iter().find_map(|address| bind(address).ok()).ok_or(error))
+    }
+
+    /// Connects to a listener, Rust's or Python's, trying in turn each address that `address`
+    /// resolves to. For a `ucx://` address, see [`Address`](crate::Address).
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidAddress`](crate::ErrorKind::InvalidAddress),
+    /// [`Unreachable`](crate::ErrorKind::Unreachable), [`TimedOut`](crate::ErrorKind::TimedOut), or
+    /// [`Protocol`](crate::ErrorKind::Protocol) if the peer's version does not match.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: the attempt is abandoned. The listener may see a connection that is then lost.
+    pub async fn connect(&self, address: impl ToSocketAddrs) -> Result<Endpoint> {
+        let (first, others) = self.resolve(address).await?;
+        let mut outcome = self.connect_to(first).await;
+        for address in others {
+            let Err(error) = outcome else { break };
+            outcome = self.connect_to(address).await.or(Err(error));
+        }
+        outcome
+    }
+
+    async fn connect_to(&self, address: SocketAddr) -> Result<Endpoint> {
+        if address.port() == 0 {
+            return Err(error!(
+                InvalidAddress,
+                "cannot connect to {address}; give the listener's port, not 0"
+            ));
+        }
+        // On the context's runtime, which has timers. The set aborts the task if it is dropped.
+        let mut task = JoinSet::new();
+        task.spawn_on(
+            establish(self.resources.clone(), Destination::Listener(address)),
+            &self.resources.runtime,
+        );
+        let joined = task.join_next().await.and_then(Result::ok);
+        joined.ok_or_else(crate::connection::shutdown)?.map(Endpoint::new)
+    }
+
+    /// IPv4 addresses come first, as UCX's TCP transport prefers them.
+    async fn resolve(&self, address: impl ToSocketAddrs) -> Result<(SocketAddr, Vec<SocketAddr>)> {
+        let mut lookup = pin!(tokio::net::lookup_host(address));
+        let found = poll_fn(|cx| {
+            let _runtime = self.resources.runtime.enter();
+            lookup.as_mut().poll(cx).map_ok(Vec::from_iter)
+        });
+        let remedy = "write it as host:port, such as 127.0.0.1:8786, or parse a ucx:// address as an `Address`";
+        let mut found = found
+            .await
+            .map_err(|cause| error!(InvalidAddress, "the address is wrong: {cause}; {remedy}"))?;
+        found.sort_by_key(SocketAddr::is_ipv6);
+        if found.is_empty() {
+            return Err(error!(InvalidAddress, "the address names no host; {remedy}"));
+        }
+        Ok((found.remove(0), found))
+    }
+
+    /// The pool in which host frames land, unless they came in their message's record.
+    pub fn host_pool(&self) -> &HostPool {
+        &self.resources.host_pool
+    }
+
+    /// A pool whose buffers, once frozen, are lent to a Rust peer on this host, not copied: its
+    /// `Bytes` is the same memory. That goes for tags and frames of 64 KiB or more, whole or sliced.
+    ///
+    /// A peer that is lent a buffer can read the whole slab around it. Memory returns to the pool
+    /// when the last holder, in any process, has dropped it or died.
+    pub fn shared_pool(&self) -> &HostPool {
+        &self.resources.shared_pool
+    }
+
+    /// The pool in which device frames land. The first call starts the GPU's primary context, which
+    /// can take a second; until this or a device buffer is used, no CUDA context is made.
+    ///
+    /// # Errors
+    ///
+    /// [`Cuda`](crate::ErrorKind::Cuda) if there is no GPU.
+    pub fn device_pool(&self) -> Result<&DevicePool> {
+        self.resources.device_pool()
+    }
+
+    /// Which UCX is in use, and with what settings.
+    pub fn ucx(&self) -> &UcxInfo {
+        &self.info
+    }
+
+    pub(crate) fn start(
+        config: Config,
+        settings: Vec<Setting>,
+        dedicated_thread: bool,
+    ) -> Result<Self> {
+        let ucx = ucp::load()?;
+        let resources = match Handle::try_current() {
+            Ok(runtime) if !dedicated_thread => Resources::new(config, settings, runtime)?.0,
+            _ => Self::start_thread(config, settings)?,
+        };
+        let info = UcxInfo {
+            ucx,
+            origin: ucx.origin.to_string(),
+            cuda: resources.network.supports_cuda(),
+            settings: resources.settings.clone(),
+        };
+        info.warn_of_idle_hardware();
+        Ok(Self { resources, info: Arc::new(info) })
+    }
+
+    fn start_thread(config: Config, settings: Vec<Setting>) -> Result<Arc<Resources>> {
+        let failed =
+            |cause: std::io::Error| error!(Other, "cannot start the context's thread: {cause}");
+        let (sender, started) = std::sync::mpsc::channel();
+        let run = move || {
+            let runtime =
+                runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
+            let (resources, driver) = Resources::new(config, settings, runtime.handle().clone())?;
+            let _ = sender.send(resources);
+            let _ = runtime.block_on(driver);
+            Ok(())
+        };
+        let thread =
+            std::thread::Builder::new().name("ucx-comm".into()).spawn(run).map_err(failed)?;
+        started.recv().map_err(|_| {
+            thread.join().ok().and_then(Result::err).unwrap_or_else(crate::connection::shutdown)
+        })
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Context").field(self.info.ucx).finish()
+    }
+}
+
+impl Foreign {
+    /// Registers the memory with UCX once, for as long as it is wrapped, which is worth it for a
+    /// long-lived region. RDMA then need not pin it for each transfer, and memory from `cuMemAlloc`
+    /// goes by CUDA IPC with no staging copy. A peer keeps such memory mapped, and so allocated,
+    /// after you free it. Other device memory is staged all the same.
+    ///
+    /// # Errors
+    ///
+    /// If UCX cannot pin the memory, or cannot move device memory.
+    pub fn register(&self, context: &Context) -> Result<()> {
+        self.keep_mapped(|region| {
+            if region.device().is_some() {
+                context.resources.check_cuda()?;
+            }
+            context.resources.network.register(region)
+        })
+    }
+}
+
+/// The UCX that a [`Context`] uses.
+#[derive(Debug)]
+pub struct UcxInfo {
+    ucx: &'static ucx_sys::Ucx,
+    origin: String,
+    cuda: bool,
+    settings: Vec<Setting>,
+}
+
+impl UcxInfo {
+    /// Its major, minor and patch version.
+    pub fn version(&self) -> (u32, u32, u32) {
+        (self.ucx.version.major, self.ucx.version.minor, self.ucx.version.patch)
+    }
+
+    /// The file that was loaded.
+    pub fn path(&self) -> &Path {
+        &self.ucx.path
+    }
+
+    /// How that file was found, for people to read.
+    pub fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    /// Whether it can move device memory here.
+    pub fn supports_cuda(&self) -> bool {
+        self.cuda
+    }
+
+    /// The options that differ from its defaults, but for those in UCX's own configuration files.
+    pub fn settings(&self) -> &[Setting] {
+        &self.settings
+    }
+
+    fn warn_of_idle_hardware(&self) {
+        static WARNED: Once = Once::new();
+        if self.settings.iter().any(|setting| setting.name == "TLS" && setting.scope == Scope::All)
+        {
+            return;
+        }
+        WARNED.call_once(|| {
+            let ucx = self.ucx;
+            let hidden = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
+            if !self.cuda && !hidden && Path::new("/dev/nvidiactl").exists() {
+                tracing::warn!("this machine has a GPU that {ucx:?} cannot use; install a UCX built with CUDA");
+            }
+            let adapters = std::fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count);
+            if adapters > 0 && !self.path().with_file_name("ucx/libuct_ib.so.0").exists() {
+                tracing::warn!(
+                    "this machine has InfiniBand devices that {ucx:?} cannot use; set LIBUCX_DIR to a UCX built with verbs"
+                );
+            }
+        });
+    }
+}

@@ -1,0 +1,324 @@
+//! One end of a connection.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::connection::{Connection, Framing, Handle, Peer};
+use crate::{
+    BufferError, Channel, EndpointStats, Error, Frame, FrameInfo, Incoming, Message, RecvBuffer,
+    Result, SendBuffer, Transports, Ucxx, error,
+};
+
+/// Matches a send with a receive, within one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tag(pub u64);
+
+/// What is at the other end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum PeerKind {
+    /// This crate.
+    Rust,
+    /// ucxx, or Dask on top of it.
+    Python,
+}
+
+/// One end of a connection. Clones name the same, and any number of tasks can use them at once.
+///
+/// Dropping the last clone, and the last [`Channel`] and [`Incoming`], closes the connection in the
+/// background. Await [`close`](Self::close) to learn that all has arrived before you exit.
+///
+/// # When a send completes
+///
+/// Up to 32 KiB of host data is copied and sent at once, provided that the receiver has not fallen
+/// [too far behind](crate::ContextBuilder::max_unread_per_channel); a loan goes at once too. Anything
+/// larger, and device data, goes straight from the sender's buffer to the receiver's, so **the send
+/// waits until the peer receives it**. Two sides that both await such a send before they receive
+/// wait for ever: join the two instead.
+///
+/// # Order
+///
+/// Under one tag, and on one channel, payloads are received in the order in which their sends were
+/// first polled, by receives in the order in which they were first polled.
+///
+/// # CUDA streams
+///
+/// An operation on a device buffer waits, without blocking a thread, for the work that is queued on
+/// the buffer's stream when the method is called. When it completes, the GPU has finished with the
+/// buffer, and any stream can use it.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub(crate) connection: Shared,
+}
+
+/// One of the application's shares in a connection.
+#[derive(Clone)]
+pub(crate) struct Shared(Arc<Handle>);
+
+impl Deref for Shared {
+    type Target = Arc<Connection>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<Connection> {
+        &self.0
+    }
+}
+
+impl Endpoint {
+    pub(crate) fn new(handle: Handle) -> Self {
+        Self { connection: Shared(Arc::new(handle)) }
+    }
+
+    /// Sends `buffer` under `tag`, and gives it back.
+    ///
+    /// # Errors
+    ///
+    /// If the connection has ended, the payload passes the peer's limit, or the loaded UCX cannot
+    /// move device memory. The error carries the buffer where that is safe.
+    ///
+    /// # Cancel safety
+    ///
+    /// A cancelled send arrives whole or not at all, and its buffer is dropped once UCX has let go.
+    pub fn send<B: SendBuffer>(
+        &self,
+        tag: Tag,
+        buffer: B,
+    ) -> impl Future<Output = Result<B, BufferError<B>>> + Send {
+        self.connection.send_tag(Some(tag.0), buffer)
+    }
+
+    /// Receives the next payload under `tag`, of any size, in the kind of memory that it was sent
+    /// from. Device data lands on the host if the loaded UCX has no GPU.
+    ///
+    /// # Errors
+    ///
+    /// [`Closed`](crate::ErrorKind::Closed) after the last payload of a closed connection, the reason
+    /// if it has failed, or [`OutOfMemory`](crate::ErrorKind::OutOfMemory), which leaves the payload
+    /// queued.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: the payload goes to the next receive.
+    pub async fn recv(&self, tag: Tag) -> Result<Frame> {
+        self.connection.recv_tag(Some(tag.0), Framing::Plain).await
+    }
+
+    /// Receives the next payload under `tag` into the start of `buffer`, whichever kind of memory it
+    /// was sent from. Returns the buffer, its length unchanged, and the payload's size in bytes.
+    ///
+    /// # Errors
+    ///
+    /// [`BufferTooSmall`](crate::ErrorKind::BufferTooSmall), which leaves the payload queued, or as
+    /// for [`recv`](Self::recv). The error carries the buffer where that is safe.
+    ///
+    /// # Cancel safety
+    ///
+    /// The payload is never lost: it goes to the next receive. The buffer is dropped once UCX has let
+    /// go of it.
+    pub fn recv_into<B: RecvBuffer>(
+        &self,
+        tag: Tag,
+        buffer: B,
+    ) -> impl Future<Output = Result<(B, usize), BufferError<B>>> + Send {
+        self.connection.recv_tag_into(Some(tag.0), buffer)
+    }
+
+    /// Waits for a payload under `tag`, and describes it without receiving it. A Python peer's is
+    /// always said to be on the host.
+    ///
+    /// # Errors
+    ///
+    /// If the connection has ended with nothing left under the tag.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: it only observes.
+    pub async fn probe(&self, tag: Tag) -> Result<FrameInfo> {
+        self.connection.probe(Some(tag.0)).await
+    }
+
+    /// Like [`probe`](Self::probe), without waiting.
+    ///
+    /// # Errors
+    ///
+    /// If the connection has ended with nothing left under the tag.
+    pub fn try_probe(&self, tag: Tag) -> Result<Option<FrameInfo>> {
+        self.connection.try_probe(Some(tag.0))
+    }
+
+    /// Sends a message. To a Python peer it goes in Dask's framing, with the header as frame 0.
+    ///
+    /// # Errors
+    ///
+    /// If the connection has ended, the message passes one of the peer's limits, or the loaded UCX
+    /// cannot move device memory.
+    ///
+    /// # Cancel safety
+    ///
+    /// A cancelled send arrives whole or not at all.
+    pub async fn send_message(&self, message: Message) -> Result<()> {
+        self.connection.send_message(0, message).await
+    }
+
+    /// Receives the next message into the context's pools.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: the message goes to the next receive.
+    pub async fn recv_message(&self) -> Result<Message> {
+        Ok(self.connection.recv_message(0).await?.expect("channel 0 is never finished"))
+    }
+
+    /// Receives the next message's header, so that you can choose where its frames land.
+    ///
+    /// With a Python peer, the next message can be received only once this one has been accepted or
+    /// declined.
+    ///
+    /// # Errors
+    ///
+    /// [`Closed`](crate::ErrorKind::Closed) after the last message of a closed connection, or the
+    /// reason if it has failed.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: the message goes to the next receive.
+    pub async fn recv_header(&self) -> Result<Incoming> {
+        let claim = Connection::recv_header(self.connection.clone(), 0).await?;
+        Ok(Incoming::new(claim.expect("channel 0 is never finished")))
+    }
+
+    /// Opens a channel, which the peer gets from [`accept_channel`](Self::accept_channel) with
+    /// `header`. You can send on it at once.
+    ///
+    /// # Errors
+    ///
+    /// If the connection has ended, the peer is Python, or it allows no more channels.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: the channel is either returned or never opened.
+    pub fn open_channel<T: Serialize + ?Sized>(
+        &self,
+        header: &T,
+    ) -> impl Future<Output = Result<Channel>> + Send + use<'_, T> {
+        let header = Message::new(header);
+        async move {
+            let header = header?;
+            let id = self.connection.open_channel(header.raw_header())?;
+            Ok(Channel::new(self.connection.clone(), id, header))
+        }
+    }
+
+    /// Waits for the next channel that the peer opens.
+    ///
+    /// # Errors
+    ///
+    /// If the connection has ended, or the peer is Python.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: no channel is lost.
+    pub async fn accept_channel(&self) -> Result<Channel> {
+        let (id, header) = self.connection.accept_channel().await?;
+        Ok(Channel::new(self.connection.clone(), id, header))
+    }
+
+    /// Closes the connection in both directions, and waits until all that was sent has arrived.
+    ///
+    /// The peer need not call anything but the receives of your large payloads. Sends on either side
+    /// then fail, and each side can still receive what has reached it. Large payloads of the peer's
+    /// that you have not started to receive are refused.
+    ///
+    /// A Python peer acknowledges nothing, so with one this means only that its UCX has the data,
+    /// or that it had closed first.
+    ///
+    /// # Errors
+    ///
+    /// If something may not have arrived: the connection failed, the peer closed without receiving
+    /// it, or the [time-out](crate::ContextBuilder::close_timeout) passed.
+    ///
+    /// # Cancel safety
+    ///
+    /// Once polled, the close goes on in the background.
+    pub async fn close(&self) -> Result<()> {
+        self.connection.close().await
+    }
+
+    /// Ends the connection at once. Pending calls on both sides fail, and what is in flight may be
+    /// lost.
+    pub fn abort(&self) {
+        self.connection.abort();
+    }
+
+    /// Waits for the connection to end, and says why: [`Closed`](crate::ErrorKind::Closed) if it was
+    /// graceful. What had arrived can still be received.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: it only observes.
+    pub async fn closed(&self) -> Error {
+        self.connection.closed().await
+    }
+
+    /// This side's address.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.connection.local_addr
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.connection.peer_addr
+    }
+
+    /// Whether the peer is Rust or Python.
+    pub fn peer_kind(&self) -> PeerKind {
+        match self.connection.peer {
+            Peer::Rust { .. } => PeerKind::Rust,
+            Peer::Python { .. } => PeerKind::Python,
+        }
+    }
+
+    /// The paths that host and device data take.
+    pub fn transports(&self) -> Transports {
+        self.connection.route.transports.clone()
+    }
+
+    /// The connection's counters.
+    pub fn stats(&self) -> EndpointStats {
+        self.connection.stats()
+    }
+
+    /// The calls of Python's `ucxx.Endpoint` that have no counterpart here.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the peer is Rust.
+    pub fn ucxx(&self) -> Result<Ucxx> {
+        match self.peer_kind() {
+            PeerKind::Python => Ok(Ucxx { connection: self.connection.clone() }),
+            PeerKind::Rust => Err(error!(
+                Unsupported,
+                "ucxx's calls need a Python peer, and {} is a Rust one; use tags or messages",
+                self.peer_addr()
+            )),
+        }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("local_addr", &self.local_addr())
+            .field("peer_addr", &self.peer_addr())
+            .field("peer_kind", &self.peer_kind())
+            .finish()
+    }
+}

@@ -1,0 +1,176 @@
+//! Receiving a message header first.
+
+use std::fmt;
+
+use bytes::Bytes;
+use serde::Deserialize;
+
+use crate::connection::{Claim, Target};
+use crate::endpoint::Shared;
+use crate::{BufferError, Error, FrameInfo, Lease, MemoryKind, Message, RecvBuffer, Result, error};
+
+/// A message whose header has arrived, and whose frames you can place before you accept it.
+///
+/// Other receives go on while it is held, but its sender may be waiting. **Dropping it declines the
+/// message**; [`put_back`](Self::put_back) keeps it.
+#[must_use = "dropping this declines the message"]
+pub struct Incoming {
+    /// `None` only on the way out.
+    claim: Option<Claim<Shared>>,
+    targets: Vec<Target>,
+}
+
+/// Where a frame should land.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Placement {
+    /// In the kind of memory that it was sent from, or on the host if the loaded UCX has no GPU.
+    #[default]
+    Default,
+    /// On the host.
+    Host,
+    /// In the context's device pool.
+    Device,
+    /// It is not wanted. An empty frame keeps its place in the message.
+    Nowhere,
+}
+
+impl Incoming {
+    pub(crate) fn new(claim: Claim<Shared>) -> Self {
+        Self { targets: vec![Target::Default; claim.infos().len()], claim: Some(claim) }
+    }
+
+    /// Decodes the header.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Message::header`].
+    pub fn header<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        self.claim().header().header()
+    }
+
+    /// The header's bytes.
+    pub fn raw_header(&self) -> &Bytes {
+        self.claim().header().raw_header()
+    }
+
+    /// Each frame's size and kind.
+    pub fn frames(&self) -> &[FrameInfo] {
+        self.claim().infos()
+    }
+
+    /// Chooses where frame `index` lands.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such frame, or it is to go to a GPU that the loaded UCX cannot use.
+    pub fn place(&mut self, index: usize, placement: Placement) -> Result<()> {
+        self.frame(index)?;
+        self.claim().check_target(placement == Placement::Device)?;
+        self.targets[index] = match placement {
+            Placement::Default => Target::Default,
+            Placement::Host => Target::Pool(MemoryKind::Host),
+            Placement::Device => Target::Pool(MemoryKind::Device),
+            Placement::Nowhere => Target::Nowhere,
+        };
+        Ok(())
+    }
+
+    /// Has frame `index` land at the start of your own `buffer`, host or device, ordered after the
+    /// work now queued on its stream.
+    ///
+    /// The accepted message's frame views the buffer, or is empty if that is [`Pages`](crate::Pages).
+    /// Once the frame has been dropped, the lease gives the buffer back.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such frame, or the buffer cannot take it. The error carries the buffer.
+    pub fn place_into<B: RecvBuffer>(
+        &mut self,
+        index: usize,
+        mut buffer: B,
+    ) -> Result<Lease<B>, BufferError<B>> {
+        let (info, extent) =
+            match self.frame(index).and_then(|info| Ok((info, buffer.extent_mut()?))) {
+                Ok(found) => found,
+                Err(error) => return Err(BufferError::new(error, Some(buffer))),
+            };
+        let (lease, area) = Lease::new(buffer, extent);
+        let usable = self.claim().check_target(area.device().is_some());
+        match usable.and(area.fitted(info.len())) {
+            Ok(area) => self.targets[index] = Target::Buffer(area),
+            Err(error) => return Err(BufferError::new(error, lease.into_inner().ok())),
+        }
+        Ok(lease)
+    }
+
+    /// Has each frame that you have not placed land in a buffer from `allocate`, which is given the
+    /// frame's index and description. The message's frames own those buffers.
+    ///
+    /// # Errors
+    ///
+    /// The first of `allocate`'s, or of [`place_into`](Self::place_into)'s. The message is not lost:
+    /// you can try again, accept it as it is, or put it back.
+    pub fn allocate_with<B: RecvBuffer, E: From<Error>>(
+        &mut self,
+        mut allocate: impl FnMut(usize, FrameInfo) -> Result<B, E>,
+    ) -> Result<(), E> {
+        for index in 0..self.targets.len() {
+            if matches!(self.targets[index], Target::Default) {
+                let buffer = allocate(index, self.frames()[index])?;
+                self.place_into(index, buffer).map_err(Error::from)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Receives the frames where they were placed.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), which puts the message back at the head of its
+    /// queue, or the reason why the connection ended.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: the message goes back to the head of its queue, less any frames that were already
+    /// on their way to [`Nowhere`](Placement::Nowhere). Your buffers are released once UCX has let go.
+    pub fn accept(mut self) -> impl Future<Output = Result<Message>> + Send + 'static {
+        let claim = self.claim.take().expect("it is taken only here and in `put_back`");
+        claim.land(std::mem::take(&mut self.targets))
+    }
+
+    /// Drops the message. Its send succeeds, and the connection stays usable.
+    pub fn decline(self) {}
+
+    /// Returns the message to the head of its queue, for the next receive.
+    pub fn put_back(mut self) {
+        self.claim = None;
+    }
+
+    fn claim(&self) -> &Claim<Shared> {
+        self.claim.as_ref().expect("it is taken only by methods that consume `self`")
+    }
+
+    fn frame(&self, index: usize) -> Result<FrameInfo> {
+        let count = self.frames().len();
+        let frame = self.frames().get(index).copied();
+        frame.ok_or_else(|| {
+            error!(InvalidInput, "there is no frame {index}: the message has {count}")
+        })
+    }
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        if let Some(claim) = &mut self.claim {
+            claim.decline();
+        }
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Incoming").field("frames", &self.frames()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,116 @@
+//! Accepting connections.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use async_channel::{Receiver, Sender};
+use futures::Stream;
+use tokio::task::JoinSet;
+
+use crate::connection::{Resources, Sessions, establish, shutdown};
+use crate::ucp::{self, Destination, Knock, Status};
+use crate::{Endpoint, ErrorKind, Result};
+
+/// Accepts Rust and Python peers alike. It is also a [`Stream`] of them.
+///
+/// Handshakes run in the background, side by side, and one that fails is logged and not reported
+/// here. Dropping the last clone frees the port, and leaves accepted connections open.
+pub struct Listener {
+    bound: Arc<Bound>,
+    endpoints: Pin<Box<Receiver<Endpoint>>>,
+}
+
+struct Bound {
+    address: SocketAddr,
+    _socket: ucp::Listener<Sessions>,
+    _task: JoinSet<()>,
+}
+
+impl Listener {
+    pub(crate) fn bind(resources: &Arc<Resources>, address: SocketAddr) -> Result<Self> {
+        let socket = ucp::Listener::bind(&resources.engine, address).map_err(|status| {
+            let (kind, remedy) = match status {
+                Status::CANCELED => return shutdown(),
+                Status::BUSY => {
+                    (ErrorKind::AddressInUse, "it is in use, so pick another port, or 0 for any")
+                }
+                _ => (
+                    ErrorKind::InvalidAddress,
+                    "check that the address is this host's, and the limit on open files",
+                ),
+            };
+            status.explain(kind, format_args!("cannot listen on {address}"), remedy)
+        })?;
+        let (address, knocks) = (socket.address, socket.knocks.clone());
+        let (accepted, endpoints) = async_channel::unbounded();
+        let mut task = JoinSet::new();
+        task.spawn_on(admit(resources.clone(), knocks, accepted), &resources.runtime);
+        let bound = Arc::new(Bound { address, _socket: socket, _task: task });
+        Ok(Self { bound, endpoints: Box::pin(endpoints) })
+    }
+
+    /// The address that it is bound to, with the real port.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.bound.address
+    }
+
+    /// Waits for a peer that has finished its handshake.
+    ///
+    /// # Errors
+    ///
+    /// Only [`Shutdown`](ErrorKind::Shutdown), once the context's runtime has gone.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: no connection is lost.
+    pub async fn accept(&self) -> Result<Endpoint> {
+        self.endpoints.recv().await.map_err(|_| shutdown())
+    }
+}
+
+/// Ends when the context's runtime has gone.
+impl Stream for Listener {
+    type Item = Result<Endpoint>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.endpoints.as_mut().poll_next(cx).map(|endpoint| endpoint.map(Ok))
+    }
+}
+
+impl Clone for Listener {
+    fn clone(&self) -> Self {
+        Self { bound: self.bound.clone(), endpoints: Box::pin(Receiver::clone(&self.endpoints)) }
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(&self.local_addr()).finish()
+    }
+}
+
+async fn admit(resources: Arc<Resources>, knocks: Receiver<Knock>, accepted: Sender<Endpoint>) {
+    let mut handshakes = JoinSet::new();
+    loop {
+        tokio::select! {
+            biased;
+            Some(Ok(outcome)) = handshakes.join_next() => match outcome {
+                Ok(handle) => drop(accepted.try_send(Endpoint::new(handle))),
+                Err(error) => tracing::warn!("a client was not accepted: {error}"),
+            },
+            knock = knocks.recv() => match knock {
+                Ok(knock) if handshakes.len() + accepted.len() < resources.config.pending_connections => {
+                    handshakes.spawn(establish(resources.clone(), Destination::Knock(knock)));
+                }
+                Ok(knock) => {
+                    tracing::warn!("a client was refused; accept sooner, or raise `max_pending_connections`");
+                    let _ = resources.engine.lock().worker().map(|worker| worker.reject(knock));
+                }
+                Err(_) => return,
+            },
+        }
+    }
+}

@@ -1,0 +1,206 @@
+//! The allocator behind every pool: best fit within a few long-lived slabs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::options::Bounds;
+use super::region::Span;
+use super::{FileId, Keep, Region};
+use crate::{Result, error};
+
+/// Blocks are aligned as `cuMemAlloc` aligns.
+const GRANULE: usize = 256;
+/// Slabs are whole huge pages.
+const SLAB_STEP: usize = 2 << 20;
+/// A pool doubles until it grows by this much at a time.
+const LARGEST_STEP: usize = 256 << 20;
+
+/// A pool's use of memory, in bytes. Each allocation is rounded up to 256.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// In live buffers, including those that a transfer, a GPU or a peer still uses.
+    pub used: usize,
+    /// The most that `used` has been.
+    pub peak_used: usize,
+    /// Taken from the system.
+    pub reserved: usize,
+    /// The number of buffers handed out so far.
+    pub allocations: u64,
+}
+
+/// One allocation from the system. Its contents are initialized.
+pub(super) struct Slab {
+    pub(super) span: Span,
+    /// The file through which a peer can map it.
+    pub(super) file: Option<FileId>,
+    pub(super) _owner: Keep,
+}
+
+pub(super) struct Arena {
+    name: &'static str,
+    source: Box<dyn Fn(usize) -> Result<Slab> + Send + Sync>,
+    bounds: Bounds,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    slabs: BTreeMap<usize, Slab>,
+    initial: Option<usize>,
+    /// Free ranges, by address and as (length, address). None crosses slabs.
+    free: BTreeMap<usize, usize>,
+    by_size: BTreeSet<(usize, usize)>,
+    stats: PoolStats,
+}
+
+impl Arena {
+    pub(super) fn new(
+        name: &'static str,
+        bounds: Bounds,
+        source: impl Fn(usize) -> Result<Slab> + Send + Sync + 'static,
+    ) -> Result<Arc<Self>> {
+        let mut state = State::default();
+        if bounds.initial >= GRANULE {
+            state.initial = Some(state.add(source(bounds.initial / GRANULE * GRANULE)?));
+        }
+        Ok(Arc::new(Self { name, source: Box::new(source), bounds, state: Mutex::new(state) }))
+    }
+
+    pub(super) fn alloc(self: &Arc<Self>, len: usize) -> Result<Block> {
+        let size = len.max(1).checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
+        let mut state = self.state.lock();
+        let address = match state.by_size.range((size, 0)..).next() {
+            Some(&(_, address)) => address,
+            None => self.grow(&mut state, size)?,
+        };
+        let found = state.take_free(address);
+        if found > size {
+            state.put_free(address + size, found - size);
+        }
+        state.stats.used += size;
+        state.stats.peak_used = state.stats.peak_used.max(state.stats.used);
+        state.stats.allocations += 1;
+        let span = Span { address, len, ..state.slab_of(address).expect("it was free").span };
+        Ok(Block { arena: self.clone(), span, size })
+    }
+
+    /// Adds a slab of at least `size` bytes, and returns its address.
+    fn grow(&self, state: &mut State, size: usize) -> Result<usize> {
+        let step = state.stats.reserved.min(LARGEST_STEP);
+        // Unused slabs are all too small. Device slabs stay while there is room, because a peer's
+        // mapping would keep them alive anyway.
+        let on_host = state.slabs.values().all(|slab| slab.span.device.is_none());
+        if on_host || size > self.bounds.max - state.stats.reserved {
+            state.release_down_to(0);
+        }
+        let room = (self.bounds.max - state.stats.reserved) / GRANULE * GRANULE;
+        if size > room {
+            return Err(error!(
+                OutOfMemory,
+                "the {} has no room for {size} bytes: {} of its max_size of {} are in use; drop some \
+                 buffers or raise max_size",
+                self.name,
+                state.stats.used,
+                self.bounds.max
+            ));
+        }
+        let roomy = size.max(step).checked_next_multiple_of(SLAB_STEP).unwrap_or(size).min(room);
+        let slab = (self.source)(roomy).or_else(|_| {
+            state.release_down_to(0);
+            (self.source)(size)
+        })?;
+        Ok(state.add(slab))
+    }
+
+    /// The file and offset of `bytes`, if they lie in a slab that a peer can map.
+    pub(super) fn locate(&self, bytes: &[u8]) -> Option<(FileId, usize)> {
+        let state = self.state.lock();
+        let slab = state.slab_of(bytes.as_ptr().addr())?;
+        let offset = bytes.as_ptr().addr() - slab.span.address;
+        (offset + bytes.len() <= slab.span.len).then_some((slab.file?, offset))
+    }
+
+    pub(super) fn trim(&self) {
+        self.state.lock().release_down_to(0);
+    }
+
+    pub(super) fn stats(&self) -> PoolStats {
+        self.state.lock().stats
+    }
+}
+
+impl State {
+    fn add(&mut self, slab: Slab) -> usize {
+        let Span { address, len, .. } = slab.span;
+        self.slabs.insert(address, slab);
+        self.put_free(address, len);
+        self.stats.reserved += len;
+        address
+    }
+
+    fn slab_of(&self, address: usize) -> Option<&Slab> {
+        self.slabs.range(..=address).next_back().map(|(_, slab)| slab)
+    }
+
+    fn give_back(&mut self, mut address: usize, mut len: usize) {
+        self.stats.used -= len;
+        let end = address + len;
+        if self.free.contains_key(&end) && !self.slabs.contains_key(&end) {
+            len += self.take_free(end);
+        }
+        if let Some((&before, &gap)) = self.free.range(..address).next_back()
+            && before + gap == address
+            && !self.slabs.contains_key(&address)
+        {
+            len += self.take_free(before);
+            address = before;
+        }
+        self.put_free(address, len);
+    }
+
+    fn release_down_to(&mut self, reserved: usize) {
+        while self.stats.reserved > reserved {
+            let unused = self.slabs.iter().find(|&(address, slab)| {
+                self.free.get(address) == Some(&slab.span.len) && self.initial != Some(*address)
+            });
+            let Some((&address, _)) = unused else { return };
+            self.stats.reserved -= self.take_free(address);
+            self.slabs.remove(&address);
+        }
+    }
+
+    fn put_free(&mut self, address: usize, len: usize) {
+        self.free.insert(address, len);
+        self.by_size.insert((len, address));
+    }
+
+    fn take_free(&mut self, address: usize) -> usize {
+        let len = self.free.remove(&address).expect("the range is free");
+        self.by_size.remove(&(len, address));
+        len
+    }
+}
+
+/// Sole ownership of part of a slab.
+pub(super) struct Block {
+    arena: Arc<Arena>,
+    pub(super) span: Span,
+    size: usize,
+}
+
+impl From<Block> for Region {
+    fn from(block: Block) -> Self {
+        Self { span: block.span, keep: Arc::new(block) }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let mut state = self.arena.state.lock();
+        state.give_back(self.span.address, self.size);
+        state.release_down_to(self.arena.bounds.release_threshold);
+    }
+}

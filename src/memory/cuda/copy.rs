@@ -1,0 +1,135 @@
+//! Copies that involve a GPU, on a stream of our own.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cudarc::driver::{result, sys};
+
+use super::Event;
+use super::driver::Doing;
+use crate::Result;
+use crate::memory::arena::Arena;
+use crate::memory::layout::Move;
+use crate::memory::options::Bounds;
+use crate::memory::{Device, Keep, Region};
+
+/// Up to this many moves, the copy engines beat a kernel.
+const FEW: usize = 2;
+// These two match `copy.cu`.
+const THREADS: u32 = 256;
+const TILE: usize = 32 << 10;
+/// Pieces are split among blocks until there are about this many.
+const BLOCKS: usize = 8192;
+
+/// A GPU's stream and kernel.
+pub(super) struct Copier {
+    stream: sys::CUstream,
+    kernel: sys::CUfunction,
+    /// Pinned memory for the kernel's tables.
+    tables: Arc<Arena>,
+}
+
+impl Copier {
+    /// The device's context is current.
+    pub(super) fn new(device: Device) -> Result<Self> {
+        const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
+        // SAFETY: the image is PTX that ends with a zero, and the module is never unloaded.
+        let kernel = unsafe {
+            result::module::load_data(PTX.as_ptr().cast())
+                .and_then(|module| result::module::get_function(module, c"copy_pieces".into()))
+        };
+        let stream = result::stream::create(result::stream::StreamKind::NonBlocking);
+        Ok(Self {
+            kernel: kernel.doing("loading the copy kernel")?,
+            stream: stream.doing("creating a stream")?,
+            tables: Arena::new("table pool", Bounds::NONE, move |len| device.pinned_slab(len))?,
+        })
+    }
+
+    /// Queues the moves, and returns what the GPU needs besides their memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`], and the context is current.
+    unsafe fn queue(&self, moves: &[Move], by_kernel: bool) -> Result<Option<Region>> {
+        if !by_kernel {
+            for Move { from, to } in moves {
+                // SAFETY: the caller vouches for both spans.
+                unsafe {
+                    sys::cuMemcpyAsync(
+                        to.address as u64,
+                        from.address as u64,
+                        from.len,
+                        self.stream,
+                    )
+                }
+                .result()
+                .doing("copying a buffer")?;
+            }
+            return Ok(None);
+        }
+        let table = Region::from(self.tables.alloc(moves.len() * size_of::<[u64; 3]>())?);
+        let rows = table.as_ptr().cast::<[u64; 3]>();
+        for (index, Move { from, to }) in moves.iter().enumerate() {
+            // SAFETY: the block is aligned, ours alone, and has a row for each move.
+            unsafe {
+                rows.add(index).write([from.address, to.address, from.len].map(|n| n as u64))
+            };
+        }
+        let tiles = moves.iter().map(|piece| piece.from.len.div_ceil(TILE)).max().unwrap_or(1);
+        let grid = (moves.len() as u32, tiles.min(BLOCKS.div_ceil(moves.len())) as u32, 1);
+        let mut arguments = [(&raw const rows).cast_mut().cast::<c_void>()];
+        // SAFETY: the kernel takes one pointer to such a table, and touches only its spans.
+        unsafe {
+            result::launch_kernel(
+                self.kernel,
+                grid,
+                (THREADS, 1, 1),
+                0,
+                self.stream,
+                &mut arguments,
+            )
+        }
+        .doing("launching the copy kernel")?;
+        Ok(Some(table))
+    }
+}
+
+/// Performs `moves`, each with device memory on at least one side. If `pinned`, kernels can reach
+/// all of their host memory.
+///
+/// # Safety
+///
+/// `keep` keeps every span alive, and nothing else uses the targets while it does.
+pub(in crate::memory) async unsafe fn copy(
+    moves: Vec<Move>,
+    pinned: bool,
+    keep: Keep,
+) -> Result<()> {
+    let sides = || moves.iter().flat_map(|piece| [piece.from.device, piece.to.device]);
+    let Some(device) = sides().flatten().next() else { return Ok(()) };
+    let by_kernel =
+        moves.len() > FEW && sides().all(|side| side.map_or(pinned, |gpu| gpu == device));
+    let (queued, running) = {
+        let copier = &device.gpu()?.copier;
+        let _context = device.enter()?;
+        // SAFETY: the caller's promise, and `Running` holds `keep` until the GPU has finished.
+        let (queued, end) =
+            unsafe { (copier.queue(&moves, by_kernel), Event::record(device, copier.stream)) };
+        let table = queued.as_ref().ok().cloned();
+        (queued, Running { end, keep: Arc::new((keep, table)) })
+    };
+    running.end.fired().await.and(queued.map(drop))
+}
+
+/// Keeps a copy's memory alive even if its future is dropped.
+struct Running {
+    end: Event,
+    keep: Keep,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.end.clone().keep_until_fired(self.keep.clone());
+    }
+}

@@ -1,0 +1,202 @@
+//! Opening GPUs, making their contexts current, and allocating slabs.
+
+use std::cell::Cell;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use cudarc::driver::{DriverError, result, sys};
+use parking_lot::Mutex;
+
+use super::copy::Copier;
+use crate::memory::Device;
+use crate::memory::arena::Slab;
+use crate::memory::region::Span;
+use crate::{Result, error};
+
+/// The first GPU that was opened.
+static FIRST: OnceLock<&'static Gpu> = OnceLock::new();
+
+/// The number of GPUs that CUDA sees. This creates no CUDA context.
+///
+/// # Errors
+///
+/// [`Cuda`](crate::ErrorKind::Cuda) if the driver is missing or finds no GPU.
+pub fn cuda_device_count() -> Result<usize> {
+    // SAFETY: loading the driver has no precondition. Without it, cudarc's first call would panic.
+    if unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) }.is_null() {
+        return Err(error!(
+            Cuda,
+            "no GPU: libcuda.so.1 was not found; install NVIDIA's driver, or use host buffers"
+        ));
+    }
+    let count = result::init().and_then(|()| result::device::get_count()).map_err(|cause| {
+        error!(
+            Cuda,
+            "no GPU: CUDA reports {:?}; check CUDA_VISIBLE_DEVICES and the driver", cause.0
+        )
+    })?;
+    Ok(count as usize)
+}
+
+/// Gives this thread a CUDA context if the process uses one and the thread has none, as UCX needs.
+#[inline]
+pub(crate) fn bind_thread() {
+    thread_local!(static BOUND: Cell<bool> = const { Cell::new(false) });
+    if let Some(gpu) = FIRST.get()
+        && !BOUND.replace(true)
+        && let Ok(None) = result::ctx::get_current()
+    {
+        // SAFETY: the context is retained for good. If this fails, so does UCX's next CUDA call.
+        let _ = unsafe { result::ctx::set_current(gpu.context) };
+    }
+}
+
+/// What the process keeps, for good, of a GPU that it has used.
+pub(super) struct Gpu {
+    handle: sys::CUdevice,
+    context: sys::CUcontext,
+    pub(super) copier: Copier,
+}
+
+// SAFETY: CUDA's handles can be used from any thread.
+unsafe impl Sync for Gpu {}
+
+impl Device {
+    pub(crate) fn open(ordinal: usize) -> Result<Self> {
+        Self(ordinal).gpu().map(|_| Self(ordinal))
+    }
+
+    pub(super) fn gpu(self) -> Result<&'static Gpu> {
+        type Slots = Vec<OnceLock<&'static Gpu>>;
+        static GPUS: LazyLock<Result<Slots>> =
+            LazyLock::new(|| Ok(vec![OnceLock::new(); cuda_device_count()?]));
+        static OPENING: Mutex<()> = Mutex::new(());
+
+        let gpus = GPUS.as_ref().map_err(Clone::clone)?;
+        let slot = gpus.get(self.0).ok_or_else(|| {
+            let (ordinal, count) = (self.0, gpus.len());
+            error!(Cuda, "there is no GPU {ordinal}: CUDA sees {count}; check CUDA_VISIBLE_DEVICES")
+        })?;
+        if let Some(gpu) = slot.get() {
+            return Ok(gpu);
+        }
+        let _opening = OPENING.lock();
+        if let Some(gpu) = slot.get() {
+            return Ok(gpu);
+        }
+        let handle = result::device::get(self.0 as i32).doing("finding the GPU")?;
+        // SAFETY: the handle came from CUDA just now.
+        let context = unsafe { result::primary_ctx::retain(handle) }.doing("starting the GPU")?;
+        let _context = Entered::push(context)?;
+        let gpu = &*Box::leak(Box::new(Gpu { handle, context, copier: Copier::new(self)? }));
+        FIRST.get_or_init(|| gpu);
+        Ok(slot.get_or_init(|| gpu))
+    }
+
+    /// Makes the GPU's context current until the guard is dropped.
+    pub(crate) fn enter(self) -> Result<Entered> {
+        Entered::push(self.gpu()?.context)
+    }
+
+    pub(in crate::memory) fn total_memory(self) -> Result<usize> {
+        // SAFETY: the handle came from CUDA.
+        unsafe { result::device::total_mem(self.gpu()?.handle) }.doing("reading the GPU's size")
+    }
+
+    /// Allocates with `cuMemAlloc`, the one allocator whose memory UCX moves by CUDA IPC.
+    pub(in crate::memory) fn slab(self, len: usize) -> Result<Slab> {
+        let _context = self.enter()?;
+        // SAFETY: a context is current.
+        let address = unsafe { result::malloc_sync(len) }.map_err(|cause| self.full(len, cause))?;
+        let span = Span { address: address as usize, len, device: Some(self), direct: true };
+        Ok(Slab { span, file: None, _owner: Arc::new(Allocation { device: self, span }) })
+    }
+
+    pub(in crate::memory) fn pinned_slab(self, len: usize) -> Result<Slab> {
+        let _context = self.enter()?;
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: a context is current.
+        let start =
+            unsafe { result::malloc_host(len, flags) }.map_err(|cause| self.full(len, cause))?;
+        let span = Span::host(start.cast(), len);
+        Ok(Slab { span, file: None, _owner: Arc::new(Allocation { device: self, span }) })
+    }
+
+    fn full(self, len: usize, cause: DriverError) -> crate::Error {
+        error!(
+            OutOfMemory,
+            "cannot allocate {len} bytes for GPU {} ({:?}); free some memory, or receive to the host",
+            self.0,
+            cause.0
+        )
+    }
+
+    /// Whether CUDA IPC can export the allocation at `address`.
+    pub(in crate::memory) fn is_exportable(self, address: usize) -> bool {
+        let Ok(_context) = self.enter() else { return false };
+        let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
+        let mut capable = 0u64;
+        // SAFETY: CUDA only looks the address up, and writes a boolean to `capable`.
+        let found = unsafe {
+            sys::cuPointerGetAttribute((&raw mut capable).cast(), attribute, address as u64)
+        };
+        found.result().is_ok() && capable != 0
+    }
+}
+
+/// Restores the thread's previous context when dropped.
+pub(crate) struct Entered(PhantomData<*const ()>);
+
+impl Entered {
+    fn push(context: sys::CUcontext) -> Result<Self> {
+        // SAFETY: the context is retained for good.
+        unsafe { sys::cuCtxPushCurrent_v2(context) }
+            .result()
+            .doing("entering the GPU's context")?;
+        Ok(Self(PhantomData))
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        // SAFETY: this undoes the push, on the same thread.
+        unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+    }
+}
+
+struct Allocation {
+    device: Device,
+    span: Span,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let Self { device, span } = *self;
+        let free = move || {
+            let _context = device.enter();
+            // SAFETY: the slab had no block left, so nothing uses it.
+            let _ = unsafe {
+                match span.device {
+                    Some(_) => result::free_sync(span.address as u64),
+                    None => result::free_host(span.as_ptr().cast()),
+                }
+            };
+        };
+        // Freeing waits for every kernel on the GPU, which a runtime's thread must not do.
+        match tokio::runtime::Handle::try_current() {
+            Ok(runtime) => drop(runtime.spawn_blocking(free)),
+            Err(_) => free(),
+        }
+    }
+}
+
+pub(super) trait Doing<T> {
+    fn doing(self, what: &str) -> Result<T>;
+}
+
+impl<T> Doing<T> for Result<T, DriverError> {
+    fn doing(self, what: &str) -> Result<T> {
+        self.map_err(|cause| error!(Cuda, "CUDA failed while {what}: {:?}", cause.0))
+    }
+}

@@ -1,0 +1,12 @@
+//! Everything that calls CUDA. It uses only the driver API, and only primary contexts.
+
+mod copy;
+mod driver;
+mod event;
+mod views;
+mod watcher;
+
+pub(super) use copy::copy;
+pub(crate) use driver::bind_thread;
+pub use driver::cuda_device_count;
+pub(super) use event::Event;

@@ -1,0 +1,248 @@
+//! Pools and buffers of GPU memory. Their conversions to cudarc's types are in `cuda::views`.
+
+use std::fmt;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::arena::Arena;
+use super::buffer::{Readable, Writable};
+use super::cuda::Event;
+use super::region::Span;
+use super::{
+    Extent, Frame, IntoFrame, Keep, PoolOptions, PoolStats, RecvBuffer, Region, SendBuffer,
+};
+use crate::Result;
+
+/// A GPU, by its CUDA ordinal. Its methods are in `cuda`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Device(pub(super) usize);
+
+/// A pool of GPU memory that UCX moves by CUDA IPC with no staging copy.
+///
+/// It carves buffers from a few long-lived slabs, which a peer maps only once. Clones name the same
+/// pool, and buffers may outlive it.
+#[derive(Clone)]
+pub struct DevicePool {
+    arena: Arc<Arena>,
+    device: Device,
+}
+
+impl DevicePool {
+    /// A pool on GPU `ordinal`, in its primary context. Starting that context can take a second.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such GPU, the options contradict each other, or the initial size does not fit.
+    pub fn new(ordinal: usize, options: PoolOptions) -> Result<Self> {
+        let device = Device::open(ordinal)?;
+        let bounds = options.resolve(Some(&|| device.total_memory()))?;
+        Ok(Self { arena: Arena::new("device pool", bounds, move |len| device.slab(len))?, device })
+    }
+
+    /// A buffer of `len` bytes, aligned to 256, with unspecified contents. Any stream can use it at
+    /// once.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the pool or the GPU is full.
+    pub fn alloc(&self, len: usize) -> Result<DeviceBuffer> {
+        Ok(DeviceBuffer(DeviceFrame::new(self.device, self.region(len)?, Vec::new())))
+    }
+
+    /// The pool's current and peak use.
+    pub fn stats(&self) -> PoolStats {
+        self.arena.stats()
+    }
+
+    /// Returns unused slabs to CUDA, but for the initial one.
+    pub fn trim(&self) {
+        self.arena.trim();
+    }
+
+    /// The GPU's ordinal.
+    pub fn ordinal(&self) -> usize {
+        self.device.0
+    }
+
+    pub(crate) fn region(&self, len: usize) -> Result<Region> {
+        Ok(self.arena.alloc(len)?.into())
+    }
+}
+
+impl fmt::Debug for DevicePool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("DevicePool").field(&self.device.0).field(&self.stats()).finish()
+    }
+}
+
+/// A writable buffer from a [`DevicePool`].
+///
+/// It remembers the GPU work queued through it. Sends and receives wait for that work, and so does
+/// its return to the pool.
+#[derive(Debug)]
+pub struct DeviceBuffer(pub(super) DeviceFrame);
+
+impl DeviceBuffer {
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The GPU's ordinal.
+    pub fn ordinal(&self) -> usize {
+        self.0.ordinal()
+    }
+
+    /// The device address. Work queued through it outside `read` and `write` is not tracked.
+    pub fn as_ptr(&self) -> u64 {
+        self.0.as_ptr()
+    }
+
+    /// Makes the buffer immutable and cheap to clone and slice, without a copy.
+    pub fn freeze(self) -> DeviceFrame {
+        self.0
+    }
+}
+
+impl Readable for DeviceBuffer {
+    fn byte_len(&self) -> Option<usize> {
+        Some(self.len())
+    }
+
+    fn extent(&mut self) -> Extent {
+        self.0.extent()
+    }
+}
+
+impl Writable for DeviceBuffer {
+    fn extent_mut(&mut self) -> Result<Extent> {
+        Ok(Extent::new(self.0.span, self.0.pending(true)))
+    }
+}
+
+impl SendBuffer for DeviceBuffer {}
+impl RecvBuffer for DeviceBuffer {}
+
+impl IntoFrame for DeviceBuffer {
+    fn into_frame(self) -> Frame {
+        Frame::Device(self.0)
+    }
+}
+
+/// Immutable GPU memory that is cheap to clone and slice.
+///
+/// A received frame is complete, so any stream can read it at once. Its memory is not reused until
+/// the work queued through `read` has finished.
+#[derive(Clone)]
+pub struct DeviceFrame {
+    pub(super) span: Span,
+    pub(super) memory: Arc<Tracked>,
+}
+
+/// An allocation, and the GPU work that may still use it.
+pub(super) struct Tracked {
+    pub(super) device: Device,
+    owner: Option<Keep>,
+    pub(super) work: Mutex<Vec<Work>>,
+}
+
+pub(super) struct Work {
+    pub(super) end: Event,
+    pub(super) writes: bool,
+}
+
+impl DeviceFrame {
+    pub(super) fn new(device: Device, region: Region, ready: Vec<Event>) -> Self {
+        let work = Mutex::new(ready.into_iter().map(|end| Work { end, writes: true }).collect());
+        Self {
+            span: region.span,
+            memory: Arc::new(Tracked { device, owner: Some(region.keep), work }),
+        }
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.span.len
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The GPU's ordinal.
+    pub fn ordinal(&self) -> usize {
+        self.memory.device.0
+    }
+
+    /// The device address. Work queued through it outside `read` is not tracked, so keep the frame
+    /// until such work has finished.
+    pub fn as_ptr(&self) -> u64 {
+        self.span.address as u64
+    }
+
+    /// A range of the bytes, without a copy.
+    ///
+    /// # Panics
+    ///
+    /// If the range is out of bounds, as `Bytes::slice` does.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        let range =
+            super::subset::within(range, self.len()).unwrap_or_else(|error| panic!("{error}"));
+        Self { span: self.span.slice(range), memory: self.memory.clone() }
+    }
+
+    pub(crate) fn device(&self) -> Device {
+        self.memory.device
+    }
+
+    /// The unfinished work that a new reader, or a new writer, must wait for.
+    pub(super) fn pending(&self, to_write: bool) -> Vec<Event> {
+        let mut work = self.memory.work.lock();
+        work.retain(|work| !matches!(work.end.has_fired(), Ok(true)));
+        work.iter().filter(|work| to_write || work.writes).map(|work| work.end.clone()).collect()
+    }
+}
+
+impl Readable for DeviceFrame {
+    fn byte_len(&self) -> Option<usize> {
+        Some(self.len())
+    }
+
+    fn extent(&mut self) -> Extent {
+        Extent::new(self.span, self.pending(false))
+    }
+}
+
+impl SendBuffer for DeviceFrame {}
+
+impl IntoFrame for DeviceFrame {
+    fn into_frame(self) -> Frame {
+        Frame::Device(self)
+    }
+}
+
+impl Drop for Tracked {
+    fn drop(&mut self) {
+        let Some(owner) = self.owner.take() else { return };
+        for work in self.work.get_mut().drain(..) {
+            work.end.keep_until_fired(owner.clone());
+        }
+    }
+}
+
+impl fmt::Debug for DeviceFrame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DeviceFrame")
+            .field("len", &self.len())
+            .field("ordinal", &self.ordinal())
+            .finish()
+    }
+}

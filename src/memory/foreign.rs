@@ -1,0 +1,175 @@
+//! Memory that is owned elsewhere.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::buffer::{Readable, Writable};
+use super::cuda::Event;
+use super::region::Span;
+use super::{Device, Extent, IntoFrame, Keep, RecvBuffer, Region, SendBuffer};
+use crate::Result;
+
+/// Host or device memory from another allocator, as a buffer. Clones name the same memory.
+///
+/// Use [`Slice`](super::Slice) or [`Pages`](super::Pages) on a clone to move part of it.
+#[derive(Clone)]
+pub struct Foreign {
+    memory: Arc<Memory>,
+    order: Order,
+}
+
+struct Memory {
+    span: Span,
+    registrations: Mutex<Vec<Keep>>,
+    owner: Mutex<Option<Box<dyn Send>>>,
+    /// Has a receiver for each use.
+    uses: watch::Sender<()>,
+}
+
+/// Raw handles, as addresses.
+#[derive(Clone, Copy)]
+enum Order {
+    Ready,
+    Stream(usize),
+    Event(usize),
+}
+
+impl Foreign {
+    /// Wraps `len` bytes of host memory. `owner` is dropped, on any thread, after the last use.
+    ///
+    /// # Safety
+    ///
+    /// - The memory is initialized, `start` is not null, and both hold until `owner` is dropped. If
+    ///   it is received into, it is writable.
+    /// - From the call that gives a range to an operation until that operation has returned, nothing
+    ///   else writes to the range, nor reads it if the operation is a receive. That includes other
+    ///   operations on clones of this value. A cancelled or failed operation, and a frame that views
+    ///   the memory, count as running until [`released`](Self::released) resolves.
+    pub unsafe fn host(start: *mut u8, len: usize, owner: impl Send + 'static) -> Self {
+        Self::new(Span::host(start, len), Box::new(owner))
+    }
+
+    /// Wraps `len` bytes on GPU `ordinal`, from any CUDA allocator: plain, stream-ordered, managed
+    /// or virtual. It is staged through a device slab unless you [`register`](Self::register) it.
+    ///
+    /// Operations take the memory to be ready when they are called, unless you add
+    /// [`on_stream`](Self::on_stream) or [`after_event`](Self::after_event).
+    ///
+    /// # Errors
+    ///
+    /// [`Cuda`](crate::ErrorKind::Cuda) if there is no such GPU.
+    ///
+    /// # Safety
+    ///
+    /// As for [`host`](Self::host), and the memory is usable in that GPU's primary context.
+    pub unsafe fn device(
+        start: u64,
+        len: usize,
+        ordinal: usize,
+        owner: impl Send + 'static,
+    ) -> Result<Self> {
+        let device = Some(Device::open(ordinal)?);
+        Ok(Self::new(Span { address: start as usize, len, device, direct: false }, Box::new(owner)))
+    }
+
+    fn new(span: Span, owner: Box<dyn Send>) -> Self {
+        let owner = Mutex::new(Some(owner));
+        let uses = watch::Sender::new(());
+        let memory = Arc::new(Memory { span, registrations: Mutex::default(), owner, uses });
+        Self { memory, order: Order::Ready }
+    }
+
+    /// Orders each operation after the work that is queued on `stream` when the operation is called.
+    /// Host memory is not ordered with streams, and ignores this.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a `CUstream` of the GPU's primary context, valid while this value or a clone is.
+    pub unsafe fn on_stream(self, stream: *mut c_void) -> Self {
+        Self { order: Order::Stream(stream.expose_provenance()), ..self }
+    }
+
+    /// Orders each operation after `event`. Host memory ignores this.
+    ///
+    /// # Safety
+    ///
+    /// `event` is a `CUevent`, valid until the owner is dropped.
+    pub unsafe fn after_event(self, event: *mut c_void) -> Self {
+        Self { order: Order::Event(event.expose_provenance()), ..self }
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.memory.span.len
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Waits until no operation, frame or UCX request uses the memory, through any clone.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: it only observes.
+    pub async fn released(&self) {
+        self.memory.uses.closed().await;
+    }
+
+    /// Keeps what `map` returns until the memory is about to be given up.
+    pub(crate) fn keep_mapped(&self, map: impl FnOnce(&Region) -> Result<Keep>) -> Result<()> {
+        let span = self.memory.span;
+        if span.device.is_none_or(|device| device.is_exportable(span.address)) {
+            let registration = map(&Region { span, keep: self.memory.clone() })?;
+            self.memory.registrations.lock().push(registration);
+        }
+        Ok(())
+    }
+}
+
+impl Readable for Foreign {
+    fn byte_len(&self) -> Option<usize> {
+        Some(self.len())
+    }
+
+    fn extent(&mut self) -> Extent {
+        let mut span = self.memory.span;
+        span.direct |= !self.memory.registrations.lock().is_empty();
+        let handle = std::ptr::with_exposed_provenance_mut;
+        let ready = span.device.and_then(|device| match self.order {
+            Order::Ready => None,
+            // SAFETY: `on_stream`'s caller vouched for the stream.
+            Order::Stream(stream) => unsafe { Event::mark(device, handle(stream)) },
+            // SAFETY: `after_event`'s caller keeps the event valid while the owner lives.
+            Order::Event(event) => unsafe {
+                Some(Event::borrow(device, handle(event), self.memory.clone()))
+            },
+        });
+        let in_use: Keep = Arc::new(self.memory.uses.subscribe());
+        Extent { in_use: Some(in_use), ..Extent::new(span, ready.into_iter().collect()) }
+    }
+}
+
+impl Writable for Foreign {}
+impl SendBuffer for Foreign {}
+impl RecvBuffer for Foreign {}
+impl IntoFrame for Foreign {}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        let _context = self.span.device.map(Device::enter);
+        self.registrations.get_mut().clear();
+        self.owner.get_mut().take();
+    }
+}
+
+impl fmt::Debug for Foreign {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Foreign").field(&self.memory.span).finish()
+    }
+}

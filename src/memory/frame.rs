@@ -1,0 +1,127 @@
+//! One payload, on the host or on a GPU.
+
+use bytes::Bytes;
+
+use super::DeviceFrame;
+
+/// An immutable payload that is cheap to clone.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Frame {
+    /// Host memory. A received frame starts on a 64-byte boundary, unless it was placed in your own
+    /// buffer, or is a loan of a slice that its sender cut elsewhere.
+    Host(Bytes),
+    /// GPU memory.
+    Device(DeviceFrame),
+}
+
+impl Frame {
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Host(bytes) => bytes.len(),
+            Self::Device(frame) => frame.len(),
+        }
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Where the bytes are.
+    pub fn kind(&self) -> MemoryKind {
+        match self {
+            Self::Host(_) => MemoryKind::Host,
+            Self::Device(_) => MemoryKind::Device,
+        }
+    }
+
+    /// The bytes, if they are on the host.
+    pub fn as_host(&self) -> Option<&Bytes> {
+        if let Self::Host(bytes) = self { Some(bytes) } else { None }
+    }
+
+    /// The bytes, if they are on the host.
+    pub fn into_host(self) -> Option<Bytes> {
+        if let Self::Host(bytes) = self { Some(bytes) } else { None }
+    }
+
+    /// The bytes, if they are on a GPU.
+    pub fn as_device(&self) -> Option<&DeviceFrame> {
+        if let Self::Device(frame) = self { Some(frame) } else { None }
+    }
+
+    /// The bytes, if they are on a GPU.
+    pub fn into_device(self) -> Option<DeviceFrame> {
+        if let Self::Device(frame) = self { Some(frame) } else { None }
+    }
+
+    pub(crate) fn info(&self) -> FrameInfo {
+        FrameInfo::new(self.len(), self.kind())
+    }
+
+    pub(crate) fn slice(&self, range: std::ops::Range<usize>) -> Self {
+        match self {
+            Self::Host(bytes) => Self::Host(bytes.slice(range)),
+            Self::Device(frame) => Self::Device(frame.slice(range)),
+        }
+    }
+}
+
+/// An empty host frame.
+impl Default for Frame {
+    fn default() -> Self {
+        Self::Host(super::aligned_copy(&[], 0))
+    }
+}
+
+impl From<Bytes> for Frame {
+    fn from(bytes: Bytes) -> Self {
+        Self::Host(bytes)
+    }
+}
+
+impl From<DeviceFrame> for Frame {
+    fn from(frame: DeviceFrame) -> Self {
+        Self::Device(frame)
+    }
+}
+
+/// Where bytes live.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// Memory that the CPU addresses.
+    Host,
+    /// A CUDA GPU's memory.
+    Device,
+}
+
+/// What is known of a payload before it is received.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FrameInfo {
+    len: usize,
+    kind: MemoryKind,
+}
+
+impl FrameInfo {
+    pub(crate) fn new(len: usize, kind: MemoryKind) -> Self {
+        Self { len, kind }
+    }
+
+    /// The size in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the size is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Where the sender holds it.
+    pub fn kind(&self) -> MemoryKind {
+        self.kind
+    }
+}

@@ -1,0 +1,162 @@
+//! Scattered memory seen as one run of bytes, and the copies in and out of it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::cuda::{self, Event};
+use super::region::Span;
+use super::{Area, Device, Keep, Region};
+use crate::Result;
+
+/// The most that the CPU copies before it lets other tasks run.
+const COPY_STEP: usize = 1 << 20;
+
+/// Maps a run of bytes onto memory. It can have holes: padding, or frames that nobody wants.
+pub(crate) struct Layout {
+    len: usize,
+    /// Offsets in the run, ascending, and the non-empty memory at each.
+    pieces: Vec<(usize, Span)>,
+    ready: Vec<Event>,
+    keep: Keep,
+}
+
+/// One copy between two live spans of the same length.
+#[derive(Clone, Copy)]
+pub(super) struct Move {
+    pub(super) from: Span,
+    pub(super) to: Span,
+}
+
+impl Layout {
+    /// Puts each area at its offset. They must be in order, and within `len`.
+    pub(crate) fn new(len: usize, areas: impl IntoIterator<Item = (usize, Area)>) -> Self {
+        let (mut pieces, mut ready, mut keeps) = (Vec::new(), Vec::new(), Vec::<Keep>::new());
+        let mut end = 0;
+        for (offset, area) in areas {
+            assert!(offset >= end, "areas are in order");
+            end = offset;
+            for span in area.spans().filter(|span| span.len > 0) {
+                pieces.push((end, span));
+                end += span.len;
+            }
+            ready.extend(area.ready);
+            if !keeps.last().is_some_and(|last| Arc::ptr_eq(last, &area.region.keep)) {
+                keeps.push(area.region.keep);
+            }
+        }
+        assert!(end <= len, "areas fit the layout");
+        Self { len, pieces, ready, keep: Arc::new(keeps) }
+    }
+
+    pub(crate) fn whole(area: Area) -> Self {
+        Self::new(area.len(), [(0, area)])
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Waits for the GPU work that was queued on the memory.
+    pub(crate) async fn ready(&self) -> Result<()> {
+        for event in &self.ready {
+            event.fired().await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_hole(&self, range: Range<usize>) -> bool {
+        self.within(range).next().is_none()
+    }
+
+    /// The GPU that holds the first device memory in `range`.
+    pub(crate) fn device(&self, range: Range<usize>) -> Option<Device> {
+        self.within(range).find_map(|(_, span)| span.device)
+    }
+
+    /// `range` as one region, if it is one and UCX can move it as it lies.
+    pub(crate) fn direct(&self, range: Range<usize>) -> Option<Region> {
+        let (_, span) = self.within(range.clone()).next()?;
+        (span.len == range.len() && span.direct).then(|| Region { span, keep: self.keep.clone() })
+    }
+
+    /// Copies `range` to the start of `into`. On the host, holes become zeros.
+    pub(crate) async fn gather(&self, range: Range<usize>, into: &Region) -> Result<()> {
+        let (mut moves, mut end) = (Vec::new(), 0);
+        for (offset, from) in self.within(range) {
+            if offset > end && into.device().is_none() {
+                // SAFETY: the gap lies in a host region that this transfer may write.
+                unsafe { into.span.slice(end..offset).as_ptr().write_bytes(0, offset - end) };
+            }
+            end = offset + from.len;
+            moves.push(Move { from, to: into.span.slice(offset..end) });
+        }
+        self.run(moves, into.keep(), true).await
+    }
+
+    /// Copies the start of `from` to `range`.
+    pub(crate) async fn scatter(&self, range: Range<usize>, from: &Region) -> Result<()> {
+        let moves = self
+            .within(range)
+            .map(|(offset, to)| Move { from: from.span.slice(offset..offset + to.len), to });
+        self.run(moves.collect(), from.keep(), true).await
+    }
+
+    /// Copies `from` into `to`, which is as long, whatever their kinds.
+    pub(crate) async fn copy(from: Area, to: Area) -> Result<()> {
+        let on_gpu = from.device().is_some() && to.device().is_some();
+        let (from, to) = (Self::whole(from), Self::whole(to));
+        from.ready().await?;
+        to.ready().await?;
+        let step = if on_gpu { from.len.max(1) } else { COPY_STEP };
+        for start in (0..from.len).step_by(step) {
+            if start > 0 {
+                tokio::task::yield_now().await;
+            }
+            let mut moves = Vec::new();
+            for (offset, source) in from.within(start..from.len.min(start + step)) {
+                let at = start + offset;
+                moves.extend(
+                    to.within(at..at + source.len).map(|(offset, to)| Move {
+                        from: source.slice(offset..offset + to.len),
+                        to,
+                    }),
+                );
+            }
+            to.run(moves, from.keep.clone(), false).await?;
+        }
+        Ok(())
+    }
+
+    /// `other` owns the spans that are not this layout's. If `pinned`, kernels can reach those that
+    /// are on the host.
+    async fn run(&self, mut moves: Vec<Move>, other: Keep, pinned: bool) -> Result<()> {
+        moves.retain(|Move { from, to }| {
+            let on_host = from.device.is_none() && to.device.is_none();
+            if on_host {
+                // SAFETY: both spans are live host memory of this length, and the target is a
+                // region that this transfer may write.
+                unsafe { std::ptr::copy(from.as_ptr(), to.as_ptr(), from.len) };
+            }
+            !on_host
+        });
+        if moves.is_empty() {
+            return Ok(());
+        }
+        let all_on_gpu = self.pieces.iter().all(|(_, span)| span.device.is_some());
+        // SAFETY: the two owners keep every span alive, and the targets may be written.
+        unsafe { cuda::copy(moves, pinned && all_on_gpu, Arc::new((self.keep.clone(), other))) }
+            .await
+    }
+
+    /// The memory within `range`, with offsets from its start.
+    fn within(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Span)> {
+        let Range { start, end } = range;
+        let first = self.pieces.partition_point(|(offset, span)| offset + span.len <= start);
+        self.pieces[first..].iter().take_while(move |(offset, _)| *offset < end).map(
+            move |&(offset, span)| {
+                let part = start.saturating_sub(offset)..span.len.min(end - offset);
+                (offset + part.start - start, span.slice(part))
+            },
+        )
+    }
+}

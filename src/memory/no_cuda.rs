@@ -1,0 +1,67 @@
+//! Takes the place of `cuda` without that feature. No [`Device`] can be opened, so no event exists.
+
+use std::ffi::c_void;
+
+use super::arena::Slab;
+use super::layout::Move;
+use super::{Device, Keep};
+use crate::{Result, error};
+
+fn unsupported<T>() -> Result<T> {
+    Err(error!(Unsupported, "device memory needs ucx-comm's `cuda` feature; enable it"))
+}
+
+pub(crate) fn bind_thread() {}
+
+pub(super) async unsafe fn copy(_: Vec<Move>, _: bool, _: Keep) -> Result<()> {
+    unsupported()
+}
+
+impl Device {
+    pub(crate) fn open(_: usize) -> Result<Self> {
+        unsupported()
+    }
+
+    pub(crate) fn enter(self) -> Result<()> {
+        unsupported()
+    }
+
+    pub(super) fn total_memory(self) -> Result<usize> {
+        unsupported()
+    }
+
+    pub(super) fn slab(self, _: usize) -> Result<Slab> {
+        unsupported()
+    }
+
+    pub(super) fn pinned_slab(self, _: usize) -> Result<Slab> {
+        unsupported()
+    }
+
+    pub(super) fn is_exportable(self, _: usize) -> bool {
+        false
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Event;
+
+impl Event {
+    pub(super) unsafe fn mark(_: Device, _: *mut c_void) -> Option<Self> {
+        None
+    }
+
+    pub(super) unsafe fn borrow(_: Device, _: *mut c_void, _: Keep) -> Self {
+        Self
+    }
+
+    pub(super) fn has_fired(&self) -> Result<bool> {
+        unsupported()
+    }
+
+    pub(super) async fn fired(&self) -> Result<()> {
+        unsupported()
+    }
+
+    pub(super) fn keep_until_fired(self, _: Keep) {}
+}

@@ -1,0 +1,196 @@
+//! Memory that a transfer may touch.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::cuda::Event;
+use super::{Device, DeviceFrame, Frame, FrameInfo, MemoryKind};
+use crate::{Result, error};
+
+/// Keeps some memory alive.
+pub(crate) type Keep = Arc<dyn Send + Sync>;
+
+/// Byte ranges as (offset, length), in the order in which they travel.
+pub(super) type PageList = Arc<[(usize, usize)]>;
+
+/// Contiguous memory, without its owner.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span {
+    pub(super) address: usize,
+    pub(super) len: usize,
+    pub(super) device: Option<Device>,
+    /// UCX moves this memory at full speed, so it needs no staging.
+    pub(super) direct: bool,
+}
+
+impl Span {
+    pub(super) fn host(start: *const u8, len: usize) -> Self {
+        Self { address: start.expose_provenance(), len, device: None, direct: true }
+    }
+
+    pub(super) fn slice(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.len, "a span's slice lies within it");
+        Self { address: self.address + range.start, len: range.len(), ..self }
+    }
+
+    pub(super) fn as_ptr(self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.address)
+    }
+
+    pub(super) fn kind(self) -> MemoryKind {
+        if self.device.is_some() { MemoryKind::Device } else { MemoryKind::Host }
+    }
+}
+
+/// Contiguous, initialized memory that stays valid while any clone of this lives.
+///
+/// A transfer writes only to regions that came from a pool or a [`RecvBuffer`](super::RecvBuffer),
+/// and nothing else reads those until it has finished.
+#[derive(Clone)]
+pub(crate) struct Region {
+    pub(super) span: Span,
+    pub(super) keep: Keep,
+}
+
+impl Region {
+    pub(crate) fn empty() -> Self {
+        Self { span: Span::host(std::ptr::dangling(), 0), keep: Arc::new(()) }
+    }
+
+    pub(crate) fn slice(&self, range: Range<usize>) -> Self {
+        Self { span: self.span.slice(range), keep: self.keep.clone() }
+    }
+
+    pub(crate) fn as_ptr(&self) -> *mut u8 {
+        self.span.as_ptr()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.span.len
+    }
+
+    pub(crate) fn device(&self) -> Option<Device> {
+        self.span.device
+    }
+
+    pub(crate) fn keep(&self) -> Keep {
+        self.keep.clone()
+    }
+}
+
+/// A buffer as a transfer sees it: a region or some pages of one, and the GPU work to wait for.
+#[derive(Clone)]
+pub(crate) struct Area {
+    pub(super) region: Region,
+    pub(super) pages: Option<PageList>,
+    pub(super) ready: Vec<Event>,
+}
+
+impl Area {
+    /// The frame that `pick` finds in `owner`.
+    pub(crate) fn of_frame<T: Send + Sync + 'static>(
+        owner: &Arc<T>,
+        pick: impl FnOnce(&T) -> &Frame,
+    ) -> Self {
+        let (span, ready) = match pick(owner) {
+            Frame::Host(bytes) => (Span::host(bytes.as_ptr(), bytes.len()), Vec::new()),
+            Frame::Device(frame) => (frame.span, frame.pending(false)),
+        };
+        Self { region: Region { span, keep: owner.clone() }, pages: None, ready }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        match &self.pages {
+            Some(pages) => pages.iter().map(|(_, len)| len).sum(),
+            None => self.region.len(),
+        }
+    }
+
+    pub(crate) fn info(&self) -> FrameInfo {
+        FrameInfo::new(self.len(), self.region.span.kind())
+    }
+
+    pub(crate) fn device(&self) -> Option<Device> {
+        self.region.device()
+    }
+
+    /// The part that a payload of `len` bytes would fill.
+    pub(crate) fn fitted(mut self, len: usize) -> Result<Self> {
+        match (self.len(), &self.pages) {
+            (total, Some(_)) if total != len => Err(error!(
+                InvalidInput,
+                "the pages hold {total} bytes but the payload has {len}; it is still queued, so \
+                 receive it into pages of the same total"
+            )),
+            (_, Some(_)) => Ok(self),
+            (capacity, None) if capacity < len => Err(error!(
+                BufferTooSmall,
+                "a buffer of length {capacity} cannot hold {len} bytes; the payload is still queued, \
+                 so receive it into a longer buffer, or into the pool"
+            )),
+            (_, None) => {
+                self.region.span = self.region.span.slice(0..len);
+                Ok(self)
+            }
+        }
+    }
+
+    /// For memory that needs no waiting for and has no pages.
+    pub(crate) fn into_region(self) -> Region {
+        debug_assert!(self.pages.is_none() && self.ready.is_empty());
+        self.region
+    }
+
+    /// The bytes, if they are on the host.
+    pub(crate) fn to_vec(&self) -> Option<Vec<u8>> {
+        if self.device().is_some() {
+            return None;
+        }
+        let mut bytes = Vec::new();
+        for span in self.spans() {
+            // SAFETY: the span lies in this host region, which nothing writes while it is sent.
+            bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(span.as_ptr(), span.len) });
+        }
+        Some(bytes)
+    }
+
+    /// Freezes the area; no transfer may write to it from here on. Pages give an empty frame.
+    pub(crate) fn into_frame(self) -> Frame {
+        let area = if self.pages.is_some() { Self::from(self.region.slice(0..0)) } else { self };
+        match area.device() {
+            Some(device) => Frame::Device(DeviceFrame::new(device, area.region, area.ready)),
+            None => Frame::Host(Bytes::from_owner(Frozen(area.region))),
+        }
+    }
+
+    pub(super) fn spans(&self) -> impl Iterator<Item = Span> {
+        let whole = self.region.span;
+        let pages = self.pages.iter().flat_map(|pages| pages.iter());
+        pages
+            .map(move |&(offset, len)| whole.slice(offset..offset + len))
+            .chain(self.pages.is_none().then_some(whole))
+    }
+}
+
+impl From<Region> for Area {
+    fn from(region: Region) -> Self {
+        Self { region, pages: None, ready: Vec::new() }
+    }
+}
+
+impl From<Frame> for Area {
+    fn from(frame: Frame) -> Self {
+        Self::of_frame(&Arc::new(frame), |frame| frame)
+    }
+}
+
+struct Frozen(Region);
+
+impl AsRef<[u8]> for Frozen {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the region is live, initialized host memory, and `into_frame` ended its writes.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
+    }
+}

@@ -1,0 +1,177 @@
+//! Parts of a buffer that act as buffers.
+
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::buffer::{Readable, Writable};
+use super::region::PageList;
+use super::{Extent, IntoFrame, RecvBuffer, SendBuffer};
+use crate::{BufferError, Result, error};
+
+/// A byte range of a buffer, to send from or receive into.
+#[derive(Clone, Debug)]
+pub struct Slice<B> {
+    buffer: B,
+    range: Range<usize>,
+}
+
+impl<B: SendBuffer> Slice<B> {
+    /// Selects `range`, which counts bytes whatever the buffer's element type.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with the buffer, if the range overruns it.
+    pub fn new(buffer: B, range: impl RangeBounds<usize>) -> Result<Self, BufferError<B>> {
+        match contiguous_len(&buffer).and_then(|len| within(range, len)) {
+            Ok(range) => Ok(Self { buffer, range }),
+            Err(error) => Err(BufferError::new(error, Some(buffer))),
+        }
+    }
+
+    /// The whole buffer.
+    pub fn into_inner(self) -> B {
+        self.buffer
+    }
+
+    fn narrow(&self, extent: Extent) -> Extent {
+        Extent { span: extent.span.slice(self.range.clone()), ..extent }
+    }
+}
+
+impl<B: SendBuffer> Readable for Slice<B> {
+    fn host(&self) -> Option<&[u8]> {
+        Some(&self.buffer.host()?[self.range.clone()])
+    }
+
+    fn shared(&self) -> Option<Bytes> {
+        Some(self.buffer.shared()?.slice(self.range.clone()))
+    }
+
+    fn byte_len(&self) -> Option<usize> {
+        Some(self.range.len())
+    }
+
+    fn extent(&mut self) -> Extent {
+        let whole = self.buffer.extent();
+        self.narrow(whole)
+    }
+}
+
+impl<B: RecvBuffer> Writable for Slice<B> {
+    fn host_mut(&mut self) -> Option<&mut [u8]> {
+        Some(&mut self.buffer.host_mut()?[self.range.clone()])
+    }
+
+    fn extent_mut(&mut self) -> Result<Extent> {
+        let whole = self.buffer.extent_mut()?;
+        Ok(self.narrow(whole))
+    }
+}
+
+impl<B: SendBuffer> SendBuffer for Slice<B> {}
+impl<B: RecvBuffer> RecvBuffer for Slice<B> {}
+impl<B: SendBuffer> IntoFrame for Slice<B> {}
+
+/// Many byte ranges of one buffer, which travel as one payload in the order listed.
+///
+/// The two sides' lists need only have the same total; either side may be a plain buffer instead.
+/// On a GPU, one kernel gathers the pages and one scatters them. A receive is refused if its pages
+/// overlap or if their total is not the payload's size, and the payload stays queued.
+#[derive(Clone, Debug)]
+pub struct Pages<B> {
+    buffer: B,
+    pages: PageList,
+}
+
+impl<B: SendBuffer> Pages<B> {
+    /// Selects `pages`, each an (offset, length) in bytes.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with the buffer, if a page overruns it.
+    pub fn new(buffer: B, pages: impl Into<Arc<[(usize, usize)]>>) -> Result<Self, BufferError<B>> {
+        let pages = pages.into();
+        match contiguous_len(&buffer).and_then(|len| check_bounds(&pages, len)) {
+            Ok(()) => Ok(Self { buffer, pages }),
+            Err(error) => Err(BufferError::new(error, Some(buffer))),
+        }
+    }
+
+    /// The whole buffer.
+    pub fn into_inner(self) -> B {
+        self.buffer
+    }
+}
+
+impl<B: SendBuffer> Readable for Pages<B> {
+    fn byte_len(&self) -> Option<usize> {
+        None
+    }
+
+    fn extent(&mut self) -> Extent {
+        Extent { pages: Some(self.pages.clone()), ..self.buffer.extent() }
+    }
+}
+
+impl<B: RecvBuffer> Writable for Pages<B> {
+    fn extent_mut(&mut self) -> Result<Extent> {
+        check_disjoint(&self.pages)?;
+        Ok(Extent { pages: Some(self.pages.clone()), ..self.buffer.extent_mut()? })
+    }
+}
+
+impl<B: SendBuffer> SendBuffer for Pages<B> {}
+impl<B: RecvBuffer> RecvBuffer for Pages<B> {}
+
+fn contiguous_len(buffer: &impl Readable) -> Result<usize> {
+    buffer.byte_len().ok_or_else(|| {
+        error!(InvalidInput, "pages cannot be subdivided; select from the underlying buffer")
+    })
+}
+
+pub(super) fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    if start > end || end > len {
+        return Err(error!(InvalidInput, "the range {start}..{end} is not within {len} bytes"));
+    }
+    Ok(start..end)
+}
+
+fn check_bounds(pages: &[(usize, usize)], size: usize) -> Result<()> {
+    let mut total = 0usize;
+    for (index, &(offset, len)) in pages.iter().enumerate() {
+        if offset > size || len > size - offset {
+            return Err(error!(
+                InvalidInput,
+                "page {index} (offset {offset}, length {len}) overruns the buffer of {size} bytes"
+            ));
+        }
+        total = total
+            .checked_add(len)
+            .ok_or_else(|| error!(InvalidInput, "the pages' total length overflows"))?;
+    }
+    Ok(())
+}
+
+fn check_disjoint(pages: &[(usize, usize)]) -> Result<()> {
+    let mut sorted: Vec<_> = pages.iter().copied().filter(|&(_, len)| len > 0).collect();
+    sorted.sort_unstable_by_key(|&(offset, _)| offset);
+    match sorted.array_windows().find(|[(offset, len), (next, _)]| offset + len > *next) {
+        Some([first, second]) => Err(error!(
+            InvalidInput,
+            "the destination pages {first:?} and {second:?} overlap; give each byte one page"
+        )),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,139 @@
+//! The handshake, which runs on UCX's stream API.
+
+use bytes::{Buf, BufMut};
+
+use super::limits::{LARGEST_HEADER, LARGEST_MESSAGE, Limits, MOST_FRAMES};
+use super::{FileId, Malformed, python, size};
+use crate::{Result, error};
+
+/// The wire versions that this release speaks.
+pub const OLDEST_VERSION: u16 = 1;
+pub const NEWEST_VERSION: u16 = 1;
+
+/// The upper half of the tag that a Rust peer offers. The lower half is its connection id.
+pub const MAGIC: u32 = u32::from_be_bytes(*b"ucxc");
+pub const GREETING_LEN: usize = 16;
+/// A listener follows its greeting with this many zeros. Current peers ignore them, and they make a
+/// ucxx before 0.46, which waits for 24 bytes, answer at once and so be recognized.
+pub const GREETING_PADDING: usize = 8;
+/// Each later step is a `u32` length and at most this many bytes.
+pub const LONGEST_STEP: usize = 1 << 16;
+
+/// ucxx's greeting: the tag that this side receives on, and its checksum.
+pub fn greeting(tag: u64) -> Vec<u8> {
+    [tag, python::hash(&[tag])].iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+/// The tag in a peer's greeting.
+pub fn read_greeting(mut bytes: &[u8]) -> Result<u64> {
+    match (bytes.try_get_u64_le(), bytes.try_get_u64_le()) {
+        (Ok(tag), Ok(checksum)) if checksum == python::hash(&[tag]) => Ok(tag),
+        _ => Err(error!(
+            Protocol,
+            "the peer's handshake does not match: it is probably ucx-py, or ucxx before 0.46, whose \
+             handshake has 24 bytes and not 16; upgrade it to ucxx 0.46 or later"
+        )),
+    }
+}
+
+/// What Rust peers tell each other first. Later versions may append fields.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hello {
+    pub oldest_version: u16,
+    pub newest_version: u16,
+    /// Its UCX's major and minor version.
+    pub ucx: (u16, u16),
+    /// Its UCX can move device memory.
+    pub cuda: bool,
+    /// Equal for peers that can share memory; zero if this one will not.
+    pub host: u64,
+    pub limits: Limits,
+}
+
+impl Hello {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        for half in [self.oldest_version, self.newest_version, self.ucx.0, self.ucx.1] {
+            out.put_u16_le(half);
+        }
+        out.put_u64_le(self.cuda.into());
+        out.put_u64_le(self.host);
+        let Limits { header_size, frames, message_size, window, unread, channels } = self.limits;
+        for limit in [header_size, frames, message_size, window, unread, channels] {
+            out.put_u64_le(limit as u64);
+        }
+        out
+    }
+
+    /// Fails if the peer speaks no version that we do.
+    pub fn decode(mut bytes: &[u8]) -> Result<Self> {
+        let oldest = bytes.try_get_u16_le().map_err(Malformed::from)?;
+        let newest = bytes.try_get_u16_le().map_err(Malformed::from)?;
+        if oldest > NEWEST_VERSION || newest < OLDEST_VERSION {
+            return Err(error!(
+                Protocol,
+                "the peer speaks wire versions {oldest} to {newest}, and this ucx-comm speaks \
+                 {OLDEST_VERSION} to {NEWEST_VERSION}; upgrade the older side"
+            ));
+        }
+        Ok(Self::decode_rest(oldest, newest, bytes)?)
+    }
+
+    fn decode_rest(
+        oldest_version: u16,
+        newest_version: u16,
+        mut bytes: &[u8],
+    ) -> Result<Self, Malformed> {
+        let ucx = (bytes.try_get_u16_le()?, bytes.try_get_u16_le()?);
+        let cuda = bytes.try_get_u64_le()? & 1 != 0;
+        let host = bytes.try_get_u64_le()?;
+        let mut limit = |most: usize| bytes.try_get_u64_le().map(|limit| size(limit).min(most));
+        let limits = Limits {
+            header_size: limit(LARGEST_HEADER)?,
+            frames: limit(MOST_FRAMES)?,
+            message_size: limit(LARGEST_MESSAGE)?,
+            window: limit(LARGEST_MESSAGE)?,
+            unread: limit(LARGEST_MESSAGE)?,
+            channels: limit(LARGEST_MESSAGE)?,
+        };
+        Ok(Self { oldest_version, newest_version, ucx, cuda, host, limits })
+    }
+}
+
+/// An offer to move to shared memory. An empty step in its place declines.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Invitation<'a> {
+    pub process: u32,
+    /// The ledger for the sender's loans.
+    pub ledger: Option<FileId>,
+    pub worker: &'a [u8],
+}
+
+impl<'a> Invitation<'a> {
+    pub fn encode(&self) -> Vec<u8> {
+        let ledger = self.ledger.unwrap_or(FileId { descriptor: u32::MAX, inode: 0 });
+        let mut out = Vec::new();
+        out.put_u32_le(self.process);
+        out.put_u32_le(ledger.descriptor);
+        out.put_u64_le(ledger.inode);
+        out.put_slice(self.worker);
+        out
+    }
+
+    pub fn decode(mut bytes: &'a [u8]) -> Result<Self, Malformed> {
+        let process = bytes.try_get_u32_le()?;
+        let ledger = FileId { descriptor: bytes.try_get_u32_le()?, inode: bytes.try_get_u64_le()? };
+        if bytes.is_empty() {
+            return Err(Malformed("an invitation has no address"));
+        }
+        Ok(Self {
+            process,
+            ledger: (ledger.descriptor != u32::MAX).then_some(ledger),
+            worker: bytes,
+        })
+    }
+}
+
+/// Bits of the one-byte answer to an [`Invitation`].
+pub const REACHED_WORKER: u8 = 1;
+pub const OPENED_LEDGER: u8 = 2;

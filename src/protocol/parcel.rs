@@ -1,0 +1,270 @@
+//! Parcels: a message's header, its frames' sizes and kinds, and how each frame travels.
+
+use bytes::{Buf, BufMut};
+use smallvec::SmallVec;
+
+use super::{FileId, LoanNote, Malformed, size, take};
+use crate::{FrameInfo, MemoryKind};
+
+/// The most host payload that travels in a record, and so without waiting for the receiver.
+pub const INLINE: usize = 32 << 10;
+/// A frame's entry, with a loan's note.
+pub const LONGEST_ENTRY: usize = 8 + NOTE_LEN;
+const NOTE_LEN: usize = 24;
+/// Chunks are 64 KiB to 1 GiB, as powers of two.
+const CHUNK_POWERS: std::ops::RangeInclusive<u8> = 16..=30;
+
+const DEVICE: u64 = 0x80;
+const STAGED: u8 = 1;
+const SEPARATE: u8 = 2;
+
+/// Where frames start within the inline bytes and within a pack.
+pub fn alignment(kind: MemoryKind) -> usize {
+    if kind == MemoryKind::Host { 64 } else { 256 }
+}
+
+/// How a frame travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    /// In the record.
+    Inline = 0,
+    /// It stays in the sender's shared memory.
+    Lent = 1,
+    /// As a segment of bulk data.
+    Alone = 2,
+    /// At the start of a new segment, a pack, that later frames of its kind can join.
+    NewPack = 3,
+    /// In the latest pack of its kind.
+    Packed = 4,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub len: usize,
+    pub kind: MemoryKind,
+    pub route: Route,
+}
+
+impl Entry {
+    pub fn info(self) -> FrameInfo {
+        FrameInfo::new(self.len, self.kind)
+    }
+}
+
+/// How a parcel's bulk data is cut up and moved.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bulk {
+    /// The lower half of its UCX tag.
+    pub transfer: u32,
+    /// Chunks are 2 to these powers.
+    pub host_chunk: u8,
+    pub device_chunk: u8,
+    /// Device frames leave from host memory, in host chunks.
+    pub staged: bool,
+    /// Each frame should get an allocation of its own.
+    pub separate: bool,
+}
+
+/// A parcel whose parts are known to agree with each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parcel<'a> {
+    pub bulk: Bulk,
+    table: &'a [[u8; 8]],
+    notes: &'a [[u8; NOTE_LEN]],
+    /// The header, then the inline frames, each aligned from the end of the header.
+    pub contents: &'a [u8],
+    pub header_len: usize,
+    /// The frames' total size.
+    pub payload: usize,
+    pub has_bulk: bool,
+}
+
+impl<'a> Parcel<'a> {
+    /// Appends a parcel, and returns the length of its inline frames. `inline` gives those.
+    pub fn encode<'b>(
+        out: &mut Vec<u8>,
+        bulk: Bulk,
+        entries: &[Entry],
+        notes: impl Iterator<Item = LoanNote>,
+        header: &[u8],
+        inline: impl Iterator<Item = &'b [u8]>,
+    ) -> usize {
+        out.put_u32_le(bulk.transfer);
+        let flags = (u8::from(bulk.staged) * STAGED) | (u8::from(bulk.separate) * SEPARATE);
+        out.extend_from_slice(&[bulk.host_chunk, bulk.device_chunk, flags]);
+        out.put_u32_le(header.len() as u32);
+        out.put_u32_le(entries.len() as u32);
+        for entry in entries {
+            let kind = if entry.kind == MemoryKind::Host { 0 } else { DEVICE };
+            out.extend_from_slice(
+                &((entry.len as u64) << 8 | kind | entry.route as u64).to_le_bytes(),
+            );
+        }
+        for note in notes {
+            out.put_u32_le(note.slot);
+            out.put_u32_le(note.slab.descriptor);
+            out.put_u64_le(note.slab.inode);
+            out.put_u64_le(note.offset as u64);
+        }
+        out.extend_from_slice(header);
+        let start = out.len();
+        for frame in inline.filter(|frame| !frame.is_empty()) {
+            out.resize(start + inline_offset(out.len() - start), 0);
+            out.extend_from_slice(frame);
+        }
+        out.len() - start
+    }
+
+    pub fn decode(mut bytes: &'a [u8]) -> Result<Self, Malformed> {
+        let transfer = bytes.try_get_u32_le()?;
+        let (host_chunk, device_chunk, flags) =
+            (bytes.try_get_u8()?, bytes.try_get_u8()?, bytes.try_get_u8()?);
+        if !CHUNK_POWERS.contains(&host_chunk) || !CHUNK_POWERS.contains(&device_chunk) {
+            return Err(Malformed("a chunk size is out of range"));
+        }
+        let (staged, separate) = (flags & STAGED != 0, flags & SEPARATE != 0);
+        let bulk = Bulk { transfer, host_chunk, device_chunk, staged, separate };
+        let header_len = bytes.try_get_u32_le()? as usize;
+        let frames = bytes.try_get_u32_le()? as usize;
+        let table = take(&mut bytes, frames.saturating_mul(8))?.as_chunks().0;
+
+        let (mut payload, mut inline, mut loans, mut has_bulk) = (0, 0, 0, false);
+        let mut packs = [false; 2];
+        for word in table {
+            let Entry { len, kind, route } =
+                entry(word).ok_or(Malformed("a frame's route is unknown"))?;
+            payload += len;
+            let pack = &mut packs[usize::from(kind == MemoryKind::Device)];
+            match (route, kind) {
+                _ if payload > super::limits::LARGEST_MESSAGE => {
+                    return Err(Malformed("a message is too large"));
+                }
+                (Route::Inline, _) if len == 0 => {}
+                (Route::Inline, MemoryKind::Host) => inline = inline_offset(inline) + len,
+                (Route::Lent, MemoryKind::Host) => loans += 1,
+                (Route::Alone, _) if len > 0 => has_bulk = true,
+                (Route::NewPack, _) if len > 0 => (has_bulk, *pack) = (true, true),
+                (Route::Packed, _) if len > 0 && *pack => {}
+                _ => return Err(Malformed("a frame cannot take its route")),
+            }
+        }
+        let notes = take(&mut bytes, loans * NOTE_LEN)?.as_chunks().0;
+        if bytes.len() != header_len + inline {
+            return Err(Malformed("a parcel's contents do not match its table"));
+        }
+        Ok(Self { bulk, table, notes, contents: bytes, header_len, payload, has_bulk })
+    }
+
+    pub fn entries(&self) -> impl ExactSizeIterator<Item = Entry> + use<'a> {
+        self.table.iter().map(|word| entry(word).expect("`decode` checked the table"))
+    }
+
+    /// One for each lent frame, in order.
+    pub fn notes(&self) -> impl Iterator<Item = LoanNote> + use<'a> {
+        self.notes.iter().map(|note| {
+            let mut note = &note[..];
+            let slot = note.get_u32_le();
+            let slab = FileId { descriptor: note.get_u32_le(), inode: note.get_u64_le() };
+            LoanNote { slot, slab, offset: size(note.get_u64_le()) }
+        })
+    }
+}
+
+#[inline]
+fn entry(word: &[u8; 8]) -> Option<Entry> {
+    const ROUTES: [Route; 5] =
+        [Route::Inline, Route::Lent, Route::Alone, Route::NewPack, Route::Packed];
+    let word = u64::from_le_bytes(*word);
+    let kind = if word & DEVICE == 0 { MemoryKind::Host } else { MemoryKind::Device };
+    Some(Entry { len: size(word >> 8), kind, route: *ROUTES.get((word & 0x7f) as usize)? })
+}
+
+/// The UCX tag of a transfer to the side whose id for the connection is `connection`.
+pub fn bulk_tag(connection: u32, transfer: u32) -> u64 {
+    u64::from(connection) << 32 | u64::from(transfer)
+}
+
+/// Where the next inline frame starts, after `used` bytes of them.
+#[inline]
+pub fn inline_offset(used: usize) -> usize {
+    used.next_multiple_of(alignment(MemoryKind::Host))
+}
+
+/// The sizes at which packing pays, which depend on the transport.
+#[derive(Clone, Copy, Debug)]
+pub struct Packing {
+    /// Smaller frames are packed.
+    pub below: usize,
+    /// Packs grow to this size.
+    pub up_to: usize,
+}
+
+/// Chooses the route of each frame that is not lent.
+#[derive(Debug)]
+pub struct Router {
+    inline: usize,
+    /// For host and device frames: the policy, and the size of the open pack.
+    packs: [(Packing, usize); 2],
+}
+
+impl Router {
+    pub fn new(host: Packing, device: Packing) -> Self {
+        Self { inline: 0, packs: [(host, 0), (device, 0)] }
+    }
+
+    #[inline]
+    pub fn route(&mut self, len: usize, kind: MemoryKind) -> Route {
+        if len == 0 {
+            return Route::Inline;
+        }
+        if kind == MemoryKind::Host && inline_offset(self.inline) + len <= INLINE {
+            self.inline = inline_offset(self.inline) + len;
+            return Route::Inline;
+        }
+        let (packing, used) = &mut self.packs[usize::from(kind == MemoryKind::Device)];
+        let end = used.next_multiple_of(alignment(kind)) + len;
+        if len >= packing.below {
+            Route::Alone
+        } else if *used == 0 || end > packing.up_to {
+            *used = len;
+            Route::NewPack
+        } else {
+            *used = end;
+            Route::Packed
+        }
+    }
+}
+
+/// A run of bulk data: one frame, or a pack of them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub kind: MemoryKind,
+    pub len: usize,
+    /// Each frame's index in the message, and its offset here.
+    pub frames: SmallVec<[(usize, usize); 1]>,
+}
+
+/// A parcel's segments, in the order in which they are sent.
+pub fn segments(entries: impl Iterator<Item = Entry>) -> Vec<Segment> {
+    let mut segments = Vec::<Segment>::new();
+    let mut packs = [None; 2];
+    for (index, Entry { len, kind, route }) in entries.enumerate() {
+        let pack = &mut packs[usize::from(kind == MemoryKind::Device)];
+        match (route, *pack) {
+            (Route::Inline | Route::Lent, _) => {}
+            (Route::Packed, Some(pack)) => {
+                let segment: &mut Segment = &mut segments[pack];
+                let offset = segment.len.next_multiple_of(alignment(kind));
+                segment.frames.push((index, offset));
+                segment.len = offset + len;
+            }
+            _ => {
+                if route != Route::Alone {
+                    *pack = Some(segments.len());
+                }
+                segments.push(Segment { kind, len, frames: [(index, 0)].into() });
+            }
+        }
+    }
+    segments
+}

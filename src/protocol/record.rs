@@ -1,0 +1,160 @@
+//! Records: everything between Rust peers but bulk data.
+
+use bytes::{Buf, BufMut};
+
+use super::Malformed;
+
+/// The lane that all tags share. Every other lane is a channel.
+pub const TAGS: u32 = u32::MAX;
+/// The longest reason for a reset, in bytes.
+pub const LONGEST_REASON: usize = 1024;
+
+/// What precedes a record in its active message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Prefix {
+    /// The receiver's id for the connection.
+    pub connection: u32,
+    /// Counts active messages, since UCX keeps them in order without promising to.
+    pub sequence: u8,
+}
+
+impl Prefix {
+    pub const LEN: usize = 5;
+
+    #[inline]
+    pub fn encode(self) -> [u8; Self::LEN] {
+        let [a, b, c, d] = self.connection.to_le_bytes();
+        [a, b, c, d, self.sequence]
+    }
+
+    /// Returns the prefix and the record.
+    #[inline]
+    pub fn decode(mut bytes: &[u8]) -> Result<(Self, &[u8]), Malformed> {
+        Ok((Self { connection: bytes.try_get_u32_le()?, sequence: bytes.try_get_u8()? }, bytes))
+    }
+}
+
+/// `parcel` fields are for [`parcel::Parcel`](super::parcel::Parcel) to decode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Record<'a> {
+    /// A tag whose payload is all here.
+    Tag {
+        tag: u64,
+        payload: &'a [u8],
+    },
+    /// A tag whose payload is a parcel's only frame.
+    TagParcel {
+        tag: u64,
+        parcel: &'a [u8],
+    },
+    Message {
+        channel: u32,
+        parcel: &'a [u8],
+    },
+    Open {
+        channel: u32,
+        header: &'a [u8],
+    },
+    Credit {
+        lane: u32,
+        window: u64,
+        connection: u64,
+    },
+    /// The sender can go on only when the lane has nothing unread.
+    Blocked {
+        lane: u32,
+    },
+    /// The sender will send no more on the channel. A reason makes this a reset.
+    End {
+        channel: u32,
+        reason: Option<&'a str>,
+    },
+    /// The sender will read no more on the channel.
+    Stop {
+        channel: u32,
+        reason: Option<&'a str>,
+    },
+    /// The sender will send no more data.
+    Goodbye,
+    /// The sender will receive no more bulk data, and says whether it left any.
+    Settled {
+        complete: bool,
+    },
+    /// The sender has aborted, and waits for the receiver to let go of its device memory.
+    Abort,
+    /// The start of a record of `len` bytes, best placed so that the byte at `align` is aligned.
+    First {
+        len: u32,
+        align: u8,
+        bytes: &'a [u8],
+    },
+    More {
+        bytes: &'a [u8],
+    },
+}
+
+impl<'a> Record<'a> {
+    /// The most that a [`First`](Self::First) adds to its bytes, with the prefix.
+    pub const FRAGMENT_OVERHEAD: usize = Prefix::LEN + 6;
+
+    #[inline]
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let mut put = |kind: u8, fields: &[&[u8]]| {
+            out.put_u8(kind);
+            fields.iter().for_each(|field| out.extend_from_slice(field));
+        };
+        let mut ending = |kind, channel: u32, reason: Option<&str>| {
+            let text = reason.unwrap_or_default().as_bytes();
+            put(kind, &[&channel.to_le_bytes(), &[reason.is_some().into()], text]);
+        };
+        match *self {
+            Self::End { channel, reason } => ending(7, channel, reason),
+            Self::Stop { channel, reason } => ending(8, channel, reason),
+            Self::Tag { tag, payload } => put(1, &[&tag.to_le_bytes(), payload]),
+            Self::TagParcel { tag, parcel } => put(2, &[&tag.to_le_bytes(), parcel]),
+            Self::Message { channel, parcel } => put(3, &[&channel.to_le_bytes(), parcel]),
+            Self::Open { channel, header } => put(4, &[&channel.to_le_bytes(), header]),
+            Self::Credit { lane, window, connection } => {
+                put(5, &[&lane.to_le_bytes(), &window.to_le_bytes(), &connection.to_le_bytes()]);
+            }
+            Self::Blocked { lane } => put(6, &[&lane.to_le_bytes()]),
+            Self::Goodbye => put(9, &[]),
+            Self::Settled { complete } => put(10, &[&[complete.into()]]),
+            Self::Abort => put(11, &[]),
+            Self::First { len, align, bytes } => put(12, &[&len.to_le_bytes(), &[align], bytes]),
+            Self::More { bytes } => put(13, &[bytes]),
+        }
+    }
+
+    #[inline]
+    pub fn decode(mut bytes: &'a [u8]) -> Result<Self, Malformed> {
+        Ok(match bytes.try_get_u8()? {
+            1 => Self::Tag { tag: bytes.try_get_u64_le()?, payload: bytes },
+            2 => Self::TagParcel { tag: bytes.try_get_u64_le()?, parcel: bytes },
+            3 => Self::Message { channel: bytes.try_get_u32_le()?, parcel: bytes },
+            4 => Self::Open { channel: bytes.try_get_u32_le()?, header: bytes },
+            5 => Self::Credit {
+                lane: bytes.try_get_u32_le()?,
+                window: bytes.try_get_u64_le()?,
+                connection: bytes.try_get_u64_le()?,
+            },
+            6 => Self::Blocked { lane: bytes.try_get_u32_le()? },
+            7 => Self::End { channel: bytes.try_get_u32_le()?, reason: reason(bytes)? },
+            8 => Self::Stop { channel: bytes.try_get_u32_le()?, reason: reason(bytes)? },
+            9 => Self::Goodbye,
+            10 => Self::Settled { complete: bytes.try_get_u8()? != 0 },
+            11 => Self::Abort,
+            12 => Self::First { len: bytes.try_get_u32_le()?, align: bytes.try_get_u8()?, bytes },
+            13 => Self::More { bytes },
+            _ => return Err(Malformed("a record's kind is unknown")),
+        })
+    }
+}
+
+fn reason(mut bytes: &[u8]) -> Result<Option<&str>, Malformed> {
+    if bytes.try_get_u8()? == 0 {
+        return Ok(None);
+    }
+    let text = str::from_utf8(bytes).ok().filter(|text| text.len() <= LONGEST_REASON);
+    text.map(Some).ok_or(Malformed("a reset's reason is too long or not UTF-8"))
+}

@@ -1,0 +1,166 @@
+//! A UCP context: one choice of transports and settings.
+
+use std::ffi::CString;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use ucx_sys as sys;
+
+use super::Status;
+use super::process::unless_exiting;
+use crate::memory::{Keep, Region};
+use crate::{ErrorKind, Result, error};
+
+pub(crate) struct Context {
+    pub(super) raw: sys::ucp_context_h,
+    pub(super) api: &'static sys::Api,
+    cuda: bool,
+}
+
+// SAFETY: the context is made with `mt_workers_shared`, so UCX locks it.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// `settings` are (name without `UCX_`, value), and override the environment.
+    pub(crate) fn new<'a>(settings: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Arc<Self>> {
+        let api = &super::load()?.api;
+        unless_exiting(|| Self::init(&Config::new(api, settings)?))
+            .unwrap_or_else(|| Err(error!(Shutdown, "the process is exiting")))
+    }
+
+    fn init(config: &Config) -> Result<Arc<Self>> {
+        let api = config.api;
+        // Without TAG, UCX would choose transports that cannot wake a sleeper.
+        let features = sys::UCP_FEATURE_TAG
+            | sys::UCP_FEATURE_STREAM
+            | sys::UCP_FEATURE_AM
+            | sys::UCP_FEATURE_WAKEUP;
+        let params = sys::ucp_params_t {
+            field_mask: (sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED)
+                .into(),
+            features: features.into(),
+            mt_workers_shared: 1,
+            ..Default::default()
+        };
+        let mut raw = null_mut();
+        // SAFETY: the parameters and the configuration are valid for the call.
+        let status = unsafe {
+            (api.ucp_init_version)(
+                sys::UCP_API_MAJOR,
+                sys::UCP_API_MINOR,
+                &params,
+                config.raw,
+                &mut raw,
+            )
+        };
+        Status::check(status).map_err(|status| {
+            let devices = std::env::var("UCX_NET_DEVICES").unwrap_or_else(|_| "all".into());
+            let remedy = format!(
+                "check that UCX_NET_DEVICES ({devices:?}) names a device that is up, that UCX_TLS \
+                 allows a network transport such as tcp, and the limit on open files"
+            );
+            status.explain(ErrorKind::UcxUnavailable, "UCX cannot start", &remedy)
+        })?;
+        let mut attributes = sys::ucp_context_attr_t {
+            field_mask: sys::UCP_ATTR_FIELD_MEMORY_TYPES.into(),
+            ..Default::default()
+        };
+        // SAFETY: the context is live. On failure no memory type is set.
+        unsafe { (api.ucp_context_query)(raw, &mut attributes) };
+        let cuda = attributes.memory_types & (1 << sys::UCS_MEMORY_TYPE_CUDA) != 0;
+        Ok(Arc::new(Self { raw, api, cuda }))
+    }
+
+    /// Whether UCX can be given device memory. If not, it would read it as host memory and crash.
+    pub(crate) fn supports_cuda(&self) -> bool {
+        self.cuda
+    }
+
+    /// Registers `region` until the result is dropped, which must be before the memory is freed.
+    pub(crate) fn register(self: &Arc<Self>, region: &Region) -> Result<Keep> {
+        let params = sys::ucp_mem_map_params_t {
+            field_mask: (sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH)
+                .into(),
+            address: region.as_ptr().cast(),
+            length: region.len(),
+            ..Default::default()
+        };
+        let _context = region.device().map(|device| device.enter()).transpose()?;
+        let mut raw = null_mut();
+        // SAFETY: the region is live memory.
+        Status::check(unsafe { (self.api.ucp_mem_map)(self.raw, &params, &mut raw) }).map_err(
+            |status| {
+                status.explain(ErrorKind::Other, "cannot register the memory", "check `ulimit -l`")
+            },
+        )?;
+        Ok(Arc::new(Registration { context: self.clone(), raw }))
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: workers and registrations keep the context alive, so none is left.
+        unless_exiting(|| unsafe { (self.api.ucp_cleanup)(self.raw) });
+    }
+}
+
+struct Registration {
+    context: Arc<Context>,
+    raw: sys::ucp_mem_h,
+}
+
+// SAFETY: the handle is only ever unmapped, under the context's lock.
+unsafe impl Send for Registration {}
+// SAFETY: a shared reference allows nothing.
+unsafe impl Sync for Registration {}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: both handles are live, and no request uses the memory any more.
+        unless_exiting(|| unsafe { (self.context.api.ucp_mem_unmap)(self.context.raw, self.raw) });
+    }
+}
+
+struct Config {
+    raw: *mut sys::ucp_config_t,
+    api: &'static sys::Api,
+}
+
+impl Config {
+    fn new<'a>(
+        api: &'static sys::Api,
+        settings: impl Iterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self> {
+        let mut raw = null_mut();
+        // SAFETY: null asks for the default prefix and no file.
+        Status::check(unsafe { (api.ucp_config_read)(null(), null(), &mut raw) }).map_err(
+            |status| {
+                let remedy = "correct or unset the UCX_* variable that the log names";
+                status.explain(ErrorKind::UcxUnavailable, "UCX cannot read its settings", remedy)
+            },
+        )?;
+        let config = Self { raw, api };
+        for (name, value) in settings {
+            let refusal = format!("UCX does not take the option {name:?} = {value:?}");
+            let (Ok(name), Ok(value)) = (CString::new(name), CString::new(value)) else {
+                return Err(error!(InvalidInput, "{refusal}; remove the zero byte"));
+            };
+            // SAFETY: the configuration is live, and UCX copies both strings.
+            Status::check(unsafe { (api.ucp_config_modify)(raw, name.as_ptr(), value.as_ptr()) })
+                .map_err(|status| {
+                status.explain(ErrorKind::InvalidInput, refusal, "`ucx_info -f` lists the options")
+            })?;
+        }
+        Ok(config)
+    }
+}
+
+impl Drop for Config {
+    fn drop(&mut self) {
+        // SAFETY: the configuration is live, and contexts keep their own copies.
+        unsafe { (self.api.ucp_config_release)(self.raw) };
+    }
+}

@@ -1,0 +1,150 @@
+//! The task that progresses a worker when nobody else does, and sleeps when there is nothing to do.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::{Dispatch, Engine};
+use crate::pace;
+
+/// The driver yields after this many turns in which nothing happened.
+const IDLE_TURNS: u32 = 8;
+/// For how many spin times the driver keeps polling after the last event: with nothing in flight,
+/// with a transfer in flight, and after a GPU transfer, whose steps are that far apart.
+const LINGER: u32 = 5;
+const LINGER_IN_FLIGHT: u32 = 25;
+const LINGER_FOR_GPU: u32 = 150;
+/// How often a driver on standby checks that tasks are still progressing the worker.
+const STANDBY: Duration = Duration::from_millis(1);
+/// UCX is taken to be stalled once it has refused this many times in a row to be armed.
+const REFUSALS: u32 = 8;
+/// The longest pause while UCX cannot be armed, which it cannot while a peer's queue is full.
+const LONGEST_STALL: Duration = Duration::from_millis(25);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Mode {
+    Running,
+    /// Tasks are progressing the worker. It is not armed, so its peers make no system calls.
+    Standby,
+    Armed,
+    /// Polling on a timer, because UCX refuses to be armed.
+    Stalled,
+    Stopping,
+}
+
+pub(super) fn drive<D: Dispatch>(
+    engine: Arc<Engine<D>>,
+    descriptor: OwnedFd,
+) -> impl Future<Output = ()> {
+    // Made here, so that the worker is shut down even if the task is never polled.
+    let mut driver = Driver { engine, last_event: Instant::now(), on_gpu: false, refusals: 0 };
+    async move {
+        // SAFETY: an `OwnedFd` stays open, and the same, until it is dropped.
+        match unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) } {
+            Ok(descriptor) => driver.run(&descriptor).await,
+            Err(cause) => tracing::error!("cannot wait on a UCX worker: {cause}"),
+        }
+        let _ = tokio::task::spawn_blocking(move || drop(driver)).await;
+    }
+}
+
+struct Driver<D: Dispatch> {
+    engine: Arc<Engine<D>>,
+    last_event: Instant,
+    on_gpu: bool,
+    /// How often in a row UCX has refused to be armed.
+    refusals: u32,
+}
+
+impl<D: Dispatch> Driver<D> {
+    async fn run(&mut self, descriptor: &AsyncFd<OwnedFd>) {
+        loop {
+            let mode = self.work();
+            pace::yielded();
+            let kicked = self.engine.kick.notified();
+            match mode {
+                Mode::Running => tokio::task::yield_now().await,
+                Mode::Standby => drop(tokio::time::timeout(STANDBY, kicked).await),
+                Mode::Stalled => {
+                    let pause = LONGEST_STALL.min(self.last_event.elapsed() / 8);
+                    let _ = tokio::time::timeout(pause, kicked).await;
+                }
+                Mode::Armed => tokio::select! {
+                    biased;
+                    ready = descriptor.readable() => match ready {
+                        Ok(mut ready) => ready.clear_ready(),
+                        Err(_) => return,
+                    },
+                    () = kicked => {}
+                },
+                Mode::Stopping => return,
+            }
+        }
+    }
+
+    /// Works for at most one slice, and decides how to wait.
+    fn work(&mut self) -> Mode {
+        let engine = &*self.engine;
+        let mut core = engine.lock();
+        if core.driver == Mode::Stopping || core.worker.is_none() {
+            return Mode::Stopping;
+        }
+        if core.spinning || (std::mem::take(&mut core.spun) && !core.needs_driver()) {
+            core.driver = Mode::Standby;
+            return Mode::Standby;
+        }
+        core.driver = Mode::Running;
+
+        let start = Instant::now();
+        let mut idle_turns = 0;
+        while idle_turns < IDLE_TURNS {
+            let busy = core.turn();
+            let woke = core.later.wakes_a_task();
+            core = engine.run_jobs(core);
+            if woke || core.spinning || (busy && start.elapsed() >= pace::SLICE) {
+                self.last_event = Instant::now();
+                return Mode::Running;
+            }
+            idle_turns += u32::from(!busy);
+        }
+
+        let now = Instant::now();
+        if std::mem::take(&mut core.active) || !core.jobs.is_empty() {
+            self.last_event = now;
+        }
+        let (idle, stopping) = (now - self.last_event, core.driver == Mode::Stopping);
+        let (Ok(worker), false) = (core.worker(), stopping) else { return Mode::Stopping };
+        self.on_gpu |= std::mem::take(&mut worker.used_device);
+        let linger = match (self.on_gpu, worker.has_requests()) {
+            (true, _) => LINGER_FOR_GPU,
+            (false, true) => LINGER_IN_FLIGHT,
+            (false, false) => LINGER,
+        };
+        if idle <= engine.spin.saturating_mul(linger) {
+            drop(core);
+            if idle > engine.spin {
+                // The peer may be waiting for this very core.
+                std::thread::yield_now();
+            }
+            return Mode::Running;
+        }
+        self.on_gpu = false;
+        // A refusal is usually a stale signal, which the attempt has cleared.
+        self.refusals = if worker.arm() { 0 } else { self.refusals.saturating_add(1) };
+        core.driver = match self.refusals {
+            0 => Mode::Armed,
+            refusals if refusals > REFUSALS && idle > STANDBY => Mode::Stalled,
+            _ => Mode::Running,
+        };
+        core.driver
+    }
+}
+
+impl<D: Dispatch> Drop for Driver<D> {
+    fn drop(&mut self) {
+        self.engine.shut_down();
+    }
+}

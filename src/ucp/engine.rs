@@ -1,0 +1,383 @@
+//! A worker under its lock, progressed by whoever is waiting on it.
+//!
+//! No waker and no user's destructor runs under the lock: they are put off in [`Later`] until the
+//! [`Guard`] is dropped. Operations of several steps are futures that the engine owns, [`Job`]s, so
+//! they finish whatever becomes of the task that started them.
+
+use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use async_task::{FallibleTask, Runnable};
+use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+
+use super::driver::{self, Mode};
+use super::process::{self, Freeze};
+use super::request::Completion;
+use super::{Request, Status, Worker};
+use crate::{Result, error, pace};
+
+/// A waiter reads the clock once in this many idle turns.
+const TURNS_PER_LOOK: u32 = 16;
+/// After this many spins in a row were wasted, 2 to this power waits go by between spins.
+const MOST_MISSES: u32 = 6;
+
+/// The state that shares a worker's lock, and takes its records.
+pub(crate) trait Dispatch: Default + Send + 'static {
+    fn record(&mut self, record: &[u8], later: &mut Later);
+    /// Runs after each turn in which something happened.
+    fn after_progress(&mut self, worker: &mut Worker, later: &mut Later);
+    /// Whether a task is asleep until something arrives.
+    fn is_awaited(&self) -> bool;
+    /// The worker has gone.
+    fn stopped(&mut self, later: &mut Later);
+}
+
+pub(crate) struct Engine<D> {
+    core: Mutex<Core<D>>,
+    /// Wakes the driver.
+    pub(super) kick: Notify,
+    pub(super) spin: Duration,
+    runtime: Handle,
+}
+
+pub(crate) struct Core<D> {
+    pub(crate) worker: Option<Worker>,
+    pub(crate) state: D,
+    pub(crate) later: Later,
+    pub(super) jobs: VecDeque<Runnable>,
+    pub(super) driver: Mode,
+    /// A task is progressing the worker, and will call the driver when it stops.
+    pub(super) spinning: bool,
+    /// A task has progressed the worker since the driver last looked.
+    pub(super) spun: bool,
+    /// Something has happened since the driver last looked.
+    pub(super) active: bool,
+    /// Something has happened that a sleeping driver may need to know.
+    changed: bool,
+    misses: u32,
+    skips: u32,
+}
+
+/// What is put off until the lock is released.
+#[derive(Default)]
+pub(crate) struct Later {
+    wakers: SmallVec<[Waker; 2]>,
+    garbage: Vec<Box<dyn Send>>,
+}
+
+impl Later {
+    pub(crate) fn wake(&mut self, waker: &Waker) {
+        self.wakers.push(waker.clone());
+    }
+
+    pub(crate) fn discard(&mut self, value: impl Send + 'static) {
+        self.garbage.push(Box::new(value));
+    }
+
+    pub(super) fn wakes_a_task(&self) -> bool {
+        !self.wakers.is_empty()
+    }
+}
+
+/// How a wait begins.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// Progress the worker for the spin time: the answer is likely to come sooner than a wake-up.
+    Spin,
+    /// Take one turn, because the answer may depend on another task of this thread.
+    Glance,
+    /// Leave it to the driver.
+    Sleep,
+}
+
+impl<D: Dispatch> Engine<D> {
+    /// Returns the engine, and its driver's task on `runtime`.
+    pub(crate) fn start(
+        mut worker: Worker,
+        runtime: &Handle,
+        spin: Duration,
+    ) -> Result<(Arc<Self>, tokio::task::JoinHandle<()>)> {
+        let descriptor = worker.descriptor().map_err(|cause| {
+            error!(Other, "cannot wait on a UCX worker: {cause}; check the limit on open files")
+        })?;
+        let core = Mutex::new(Core {
+            worker: Some(worker),
+            state: D::default(),
+            later: Later::default(),
+            jobs: VecDeque::new(),
+            driver: Mode::Running,
+            spinning: false,
+            spun: false,
+            active: false,
+            changed: false,
+            misses: 0,
+            skips: 0,
+        });
+        let engine = Arc::new(Self { core, kick: Notify::new(), spin, runtime: runtime.clone() });
+        process::freeze_at_exit(Arc::<Self>::downgrade(&engine));
+        let driver = runtime.spawn(driver::drive(engine.clone(), descriptor));
+        Ok((engine, driver))
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> Guard<'_, D> {
+        crate::memory::bind_thread();
+        Guard { engine: self, core: ManuallyDrop::new(self.core.lock()) }
+    }
+
+    pub(crate) fn post(&self, operation: impl FnOnce(&mut Worker) -> Request) -> Request {
+        self.lock().worker().map_or_else(|status| Request::Done(Err(status)), operation)
+    }
+
+    /// Progresses the worker once.
+    pub(crate) fn glance(&self) {
+        let mut core = self.lock();
+        core.changed |= core.turn();
+    }
+
+    /// Polls `check` until it gives a value. If it is given a waker and gives none, it must see to
+    /// it that the waker is woken when it might.
+    #[inline]
+    pub(crate) fn poll_until<T>(
+        &self,
+        cx: &mut Context<'_>,
+        patience: Patience,
+        mut check: impl FnMut(&mut Core<D>, Option<&Waker>) -> Option<T>,
+    ) -> Poll<T> {
+        let mut core = self.lock();
+        let sleeps = patience == Patience::Sleep || core.spinning;
+        if let Some(value) = check(&mut core, sleeps.then_some(cx.waker())) {
+            return Poll::Ready(value);
+        }
+        if sleeps {
+            return Poll::Pending;
+        }
+        let spins = patience == Patience::Spin && core.skips == 0;
+        core.skips = core.skips.saturating_sub(1);
+        core.spinning = true;
+        let (mut start, mut turns) = (None, 0);
+        let value = loop {
+            let busy = core.turn();
+            core.changed |= busy;
+            if let Some(value) = check(&mut core, None) {
+                core.spun = true;
+                if spins {
+                    (core.misses, core.skips) = (0, 0);
+                }
+                break Some(value);
+            }
+            turns += 1;
+            let looks = busy || turns % TURNS_PER_LOOK == 0;
+            let spent = looks && start.get_or_insert_with(Instant::now).elapsed() >= self.spin;
+            if spent {
+                core.skips = (1 << core.misses) - 1;
+                core.misses = MOST_MISSES.min(core.misses + 1);
+            }
+            // A task that has just been woken may need this thread.
+            if spent || !spins || core.later.wakes_a_task() {
+                pace::yielded();
+                core.changed |= core.driver != Mode::Armed;
+                break check(&mut core, Some(cx.waker()));
+            }
+            core = self.run_jobs(core);
+        };
+        core.spinning = false;
+        value.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Releases the lock, which runs what was put off, and polls the jobs that are due.
+    #[inline]
+    pub(super) fn run_jobs<'a>(&'a self, core: Guard<'a, D>) -> Guard<'a, D> {
+        drop(core);
+        let mut core = self.lock();
+        for _ in 0..core.jobs.len() {
+            let Some(job) = core.jobs.pop_front() else { break };
+            core.active = true;
+            drop(core);
+            pace::in_job(|| job.run());
+            core = self.lock();
+        }
+        core
+    }
+
+    /// Starts `future` on this thread, and has the engine finish it.
+    pub(crate) fn spawn<T: Send + 'static>(
+        self: &Arc<Self>,
+        future: impl Future<Output = T> + Send + 'static,
+    ) -> Job<T> {
+        let engine = self.clone();
+        let builder = async_task::Builder::new().propagate_panic(true);
+        let (first, task) = builder.spawn(|()| future, move |job| engine.schedule(job));
+        pace::in_job(|| first.run());
+        Job(Some(task.fallible()))
+    }
+
+    fn schedule(&self, job: Runnable) {
+        let mut core = self.lock();
+        if core.worker.is_some() {
+            core.jobs.push_back(job);
+            core.changed = true;
+        } else {
+            drop(core);
+            // Local copies outlive the worker. If the runtime has gone too, this drops the job.
+            self.runtime.spawn(async { job.run() });
+        }
+    }
+
+    /// Waits for `job`, progressing the worker meanwhile. `None` if the runtime shut down first.
+    pub(crate) fn poll_job<T>(&self, cx: &mut Context<'_>, job: &mut Job<T>) -> Poll<Option<T>> {
+        let task = job.0.as_mut().expect("only `drop` takes the task");
+        if !task.is_finished() {
+            let _ = self.poll_until(cx, Patience::Spin, |_, _| task.is_finished().then_some(()));
+        }
+        Pin::new(task).poll(cx)
+    }
+
+    /// Has the driver destroy the worker and end.
+    pub(crate) fn stop(&self) {
+        self.lock().driver = Mode::Stopping;
+        self.kick.notify_one();
+    }
+
+    /// Destroys the worker, which takes milliseconds, and fails all that waits on it.
+    pub(super) fn shut_down(&self) {
+        let mut guard = self.lock();
+        let core = &mut *guard;
+        core.state.stopped(&mut core.later);
+        let (worker, jobs) = (core.worker.take(), std::mem::take(&mut core.jobs));
+        drop(guard);
+        drop(worker);
+        jobs.into_iter().for_each(Runnable::schedule);
+    }
+}
+
+impl<D: Dispatch> Freeze for Engine<D> {
+    fn freeze(&self) {
+        if let Some(mut core) = self.core.try_lock_for(process::EXIT_WAIT) {
+            std::mem::forget(core.worker.take());
+        }
+    }
+}
+
+impl<D: Dispatch> Core<D> {
+    pub(crate) fn worker(&mut self) -> Result<&mut Worker, Status> {
+        self.worker.as_mut().ok_or(Status::CANCELED)
+    }
+
+    /// Progresses the worker once, and says if anything happened.
+    #[inline]
+    pub(crate) fn turn(&mut self) -> bool {
+        let Self { worker: Some(worker), state, later, .. } = self else { return false };
+        let busy = worker.progress(&mut |record| state.record(record, later));
+        if busy {
+            state.after_progress(worker, later);
+            self.active = true;
+        }
+        busy
+    }
+
+    /// Whether something would be held up if nobody progressed the worker for a millisecond.
+    pub(super) fn needs_driver(&self) -> bool {
+        self.state.is_awaited()
+            || !self.jobs.is_empty()
+            || self.worker.as_ref().is_some_and(Worker::has_requests)
+    }
+
+    /// Whether the driver must be woken for what was done under the lock.
+    #[inline]
+    fn calls_driver(&mut self) -> bool {
+        if let Some(worker) = &mut self.worker {
+            worker.settle();
+            self.active |= worker.posted | std::mem::take(&mut worker.sent);
+            self.changed |= std::mem::take(&mut worker.posted);
+        }
+        if self.spinning || !std::mem::take(&mut self.changed) {
+            return false;
+        }
+        let calls = match self.driver {
+            Mode::Armed | Mode::Stalled => true,
+            Mode::Standby => self.needs_driver(),
+            Mode::Running | Mode::Stopping => false,
+        };
+        if calls {
+            self.driver = Mode::Running;
+        }
+        calls
+    }
+}
+
+/// The lock on an engine.
+pub(crate) struct Guard<'a, D: Dispatch> {
+    engine: &'a Engine<D>,
+    core: ManuallyDrop<MutexGuard<'a, Core<D>>>,
+}
+
+impl<D: Dispatch> Deref for Guard<'_, D> {
+    type Target = Core<D>;
+
+    fn deref(&self) -> &Core<D> {
+        &self.core
+    }
+}
+
+impl<D: Dispatch> DerefMut for Guard<'_, D> {
+    fn deref_mut(&mut self) -> &mut Core<D> {
+        &mut self.core
+    }
+}
+
+impl<D: Dispatch> Drop for Guard<'_, D> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut core = unsafe { ManuallyDrop::take(&mut self.core) };
+        let kick = core.calls_driver();
+        let completed = core.worker.as_ref().is_some_and(|worker| !worker.completions.is_empty());
+        if kick || completed || core.later.wakes_a_task() || !core.later.garbage.is_empty() {
+            self.engine.unlock_and_run(core, kick);
+        }
+    }
+}
+
+impl<D> Engine<D> {
+    fn unlock_and_run(&self, mut core: MutexGuard<'_, Core<D>>, kick: bool) {
+        let Later { wakers, garbage } = std::mem::take(&mut core.later);
+        let completions =
+            core.worker.as_mut().map(|worker| std::mem::take(&mut worker.completions));
+        drop(core);
+        if kick {
+            self.kick.notify_one();
+        }
+        completions.into_iter().flatten().for_each(Completion::run);
+        wakers.into_iter().for_each(Waker::wake);
+        drop(garbage);
+    }
+}
+
+/// Observes a future that an engine owns. Dropping this leaves it running.
+pub(crate) struct Job<T>(Option<FallibleTask<T>>);
+
+impl<T> Future for Job<T> {
+    type Output = Option<T>;
+
+    /// For other jobs, which must not progress the worker themselves.
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<T>> {
+        Pin::new(self.0.as_mut().expect("only `drop` takes the task")).poll(cx)
+    }
+}
+
+impl<T> Drop for Job<T> {
+    fn drop(&mut self) {
+        if let Some(task) = self.0.take() {
+            task.detach();
+        }
+    }
+}

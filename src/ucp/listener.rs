@@ -1,0 +1,134 @@
+//! UCP listeners.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use socket2::SockAddr;
+use ucx_sys as sys;
+
+use super::callbacks::{self, Token};
+use super::request::Completion;
+use super::{Dispatch, Engine, Status, Worker};
+
+/// The right to accept or reject one connection request, for as long as its listener lives.
+pub(crate) struct Knock {
+    listener: usize,
+    /// Tells its listener from a later one with the same key.
+    serial: u64,
+}
+
+/// Owns a listener, and frees its port when dropped.
+pub(crate) struct Listener<D: Dispatch> {
+    engine: Arc<Engine<D>>,
+    key: usize,
+    pub(crate) address: SocketAddr,
+    pub(crate) knocks: async_channel::Receiver<Knock>,
+}
+
+impl<D: Dispatch> Listener<D> {
+    pub(crate) fn bind(engine: &Arc<Engine<D>>, address: SocketAddr) -> Result<Self, Status> {
+        let (sender, knocks) = async_channel::unbounded();
+        let (key, address) = engine.lock().worker()?.listen(address, sender)?;
+        Ok(Self { engine: engine.clone(), key, address, knocks })
+    }
+}
+
+impl<D: Dispatch> Drop for Listener<D> {
+    fn drop(&mut self) {
+        if let Ok(worker) = self.engine.lock().worker() {
+            worker.close_listener(self.key);
+        }
+    }
+}
+
+pub(super) struct OpenListener {
+    raw: sys::ucp_listener_h,
+    serial: u64,
+    _token: Token,
+    waiting: VecDeque<sys::ucp_conn_request_h>,
+    knocks: async_channel::Sender<Knock>,
+}
+
+impl Worker {
+    fn listen(
+        &mut self,
+        address: SocketAddr,
+        knocks: async_channel::Sender<Knock>,
+    ) -> Result<(usize, SocketAddr), Status> {
+        let (key, socket) = (self.listeners.vacant_key(), SockAddr::from(address));
+        let token = Token::new(self.notes, key);
+        let params = sys::ucp_listener_params_t {
+            field_mask: (sys::UCP_LISTENER_PARAM_FIELD_SOCK_ADDR
+                | sys::UCP_LISTENER_PARAM_FIELD_CONN_HANDLER)
+                .into(),
+            sockaddr: super::lend_address(&socket),
+            conn_handler: sys::ucp_listener_conn_handler_t {
+                cb: Some(callbacks::knocked),
+                arg: token.as_ptr(),
+            },
+            ..Default::default()
+        };
+        let mut raw = null_mut();
+        let mut bound = sys::ucp_listener_attr_t {
+            field_mask: sys::UCP_LISTENER_ATTR_FIELD_SOCKADDR.into(),
+            ..Default::default()
+        };
+        // SAFETY: the address lives through the call, and the token as long as the listener. A
+        // failed query leaves the address empty. The caller reports a failure, so UCX need not.
+        super::process::quietly(|| unsafe {
+            Status::check((self.api.ucp_listener_create)(self.raw, &params, &mut raw))?;
+            (self.api.ucp_listener_query)(raw, &mut bound);
+            Ok(())
+        })?;
+        self.handles_made += 1;
+        self.listeners.insert(OpenListener {
+            raw,
+            serial: self.handles_made,
+            _token: token,
+            waiting: VecDeque::new(),
+            knocks,
+        });
+        Ok((key, super::read_address(bound.sockaddr).unwrap_or(address)))
+    }
+
+    pub(super) fn note_knock(&mut self, key: usize, request: sys::ucp_conn_request_h) {
+        let listener = &mut self.listeners[key];
+        listener.waiting.push_back(request);
+        self.completions.push(Completion::Knock(
+            listener.knocks.clone(),
+            Knock { listener: key, serial: listener.serial },
+        ));
+    }
+
+    pub(super) fn take_knock(
+        &mut self,
+        knock: Knock,
+    ) -> Option<(sys::ucp_listener_h, sys::ucp_conn_request_h)> {
+        let listener = self
+            .listeners
+            .get_mut(knock.listener)
+            .filter(|listener| listener.serial == knock.serial)?;
+        Some((listener.raw, listener.waiting.pop_front()?))
+    }
+
+    pub(crate) fn reject(&mut self, knock: Knock) {
+        if let Some((listener, request)) = self.take_knock(knock) {
+            self.posted = true;
+            // SAFETY: the listener is live, and the request is used once.
+            unsafe { (self.api.ucp_listener_reject)(listener, request) };
+        }
+    }
+
+    pub(super) fn close_listener(&mut self, key: usize) {
+        self.settle();
+        while !self.listeners[key].waiting.is_empty() {
+            self.reject(Knock { listener: key, serial: self.listeners[key].serial });
+        }
+        let listener = self.listeners.remove(key);
+        // SAFETY: no request of the listener is left, and its token is dropped after it.
+        super::process::quietly(|| unsafe { (self.api.ucp_listener_destroy)(listener.raw) });
+        self.completions.push(Completion::Request(Some(Arc::new(listener.knocks)), None, Ok(0)));
+    }
+}
