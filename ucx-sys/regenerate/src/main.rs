@@ -12,7 +12,7 @@ const HEADERS: &str = "
 ";
 
 const FUNCTIONS: &[&str] = &[
-    "ucp_(get_version|init_version|cleanup|context_query)",
+    "ucp_(get_version|init_version|cleanup|context_query|context_print_info)",
     "ucp_config_(read|modify|release)",
     "ucp_worker_(create|destroy|query|progress|arm|get_efd|release_address|set_am_recv_handler)",
     "ucp_listener_(create|destroy|query|reject)",
@@ -43,8 +43,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .allowlist_type(TYPES.join("|"))
         .allowlist_var("UCP_API_(MAJOR|MINOR)")
         // These differ between architectures; `lib.rs` supplies them.
-        .blocklist_type("sockaddr.*|sa_family_t|_?_?socklen_t|.*va_list.*")
-        .raw_line("use super::{__va_list_tag, sockaddr, sockaddr_storage, socklen_t};")
+        .blocklist_type("sockaddr.*|sa_family_t|_?_?socklen_t|.*va_list.*|FILE|_IO_.*|__off(64)?_t")
+        .raw_line("use super::{__va_list_tag, FILE, sockaddr, sockaddr_storage, socklen_t};")
         .dynamic_library_name("Api")
         .dynamic_link_require_all(true)
         .prepend_enum_name(false)
