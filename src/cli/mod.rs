@@ -6,8 +6,11 @@
 mod build;
 mod children;
 mod fetch;
+mod installation;
+mod inventory;
 pub mod page;
 mod parent;
+mod pattern;
 mod text;
 
 use std::io;
@@ -19,7 +22,10 @@ use tokio::signal::unix::{SignalKind, signal};
 pub use build::Build;
 pub use children::Children;
 pub use fetch::fetch_ucx;
+pub use installation::Installation;
+pub use inventory::Inventory;
 pub use parent::Parent;
+pub use pattern::Pattern;
 pub use text::{Table, Text, format_bytes, format_rate, print, print_json, progress_bar};
 
 /// The whole of `main`: runs `child` if [`Children::spawn`] started this process, and `launcher`

@@ -1,5 +1,6 @@
 //! A child's line to its launcher: one JSON value a line, over the socket that is its stdin.
 
+use std::error::Error;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream as StdUnixStream;
 use std::process::ExitCode;
@@ -67,8 +68,12 @@ pub(super) struct Failure {
 
 fn blames_peer(error: &anyhow::Error) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
-    error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(|error| {
-        matches!(error.kind(), BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof)
+    let kind = |cause: &(dyn Error + 'static)| match cause.downcast_ref::<crate::Error>() {
+        Some(error) => Some(io::Error::from(error.clone()).kind()),
+        None => cause.downcast_ref().map(io::Error::kind),
+    };
+    error.chain().filter_map(kind).any(|kind| {
+        matches!(kind, BrokenPipe | ConnectionRefused | ConnectionReset | UnexpectedEof)
     })
 }
 

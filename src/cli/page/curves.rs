@@ -2,13 +2,14 @@
 
 use plotly::box_plot::BoxPoints;
 use plotly::common::{Marker, Mode};
-use plotly::layout::{Axis, AxisType};
+use plotly::layout::{Axis, AxisType, RangeMode};
 use plotly::{BoxPlot, Layout, Scatter, Trace};
 
 use super::{Chart, axis};
 use crate::cli::{format_bytes, format_rate};
 
 const COLOUR: &str = "#0072b2";
+const LATENCY: &str = "µs, half a round trip";
 
 /// The round trips timed at one message size.
 #[derive(Clone, Debug)]
@@ -28,15 +29,19 @@ impl Chart {
     pub fn latency_by_size(series: &[Series]) -> Self {
         let points =
             series.iter().map(|s| (s, s.latency * 1e6, format!("{:.3} µs", s.latency * 1e6)));
-        Self::curve("Latency against size", "µs, half a round trip", points.collect())
+        Self::curve("Latency against size", logarithmic(LATENCY), points.collect())
     }
 
     /// Median bandwidth against size.
     pub fn bandwidth_by_size(series: &[Series]) -> Self {
         let points = series.iter().filter_map(|s| {
-            s.bandwidth.map(|rate| (s, rate / f64::from(1 << 20), format_rate(rate)))
+            s.bandwidth.map(|rate| (s, rate / f64::from(1 << 30), format_rate(rate)))
         });
-        Self::curve("Bandwidth against size", "MiB/s", points.collect())
+        Self::curve(
+            "Bandwidth against size",
+            axis("GiB/s").range_mode(RangeMode::ToZero),
+            points.collect(),
+        )
     }
 
     /// A box of the iterations' latencies at each size.
@@ -49,12 +54,12 @@ impl Chart {
         });
         let layout = Layout::new()
             .x_axis(axis("message size").type_(AxisType::Category))
-            .y_axis(logarithmic("µs, half a round trip"))
+            .y_axis(logarithmic(LATENCY))
             .show_legend(false);
         Self { wide: true, ..Self::new("Spread of iterations", boxes.collect(), layout) }
     }
 
-    fn curve(title: &'static str, unit: &str, points: Vec<(&Series, f64, String)>) -> Self {
+    fn curve(title: &'static str, y: Axis, points: Vec<(&Series, f64, String)>) -> Self {
         // A logarithmic axis has no zero, so an empty message stands at half a byte.
         let x: Vec<_> = points.iter().map(|(series, ..)| (series.bytes as f64).max(0.5)).collect();
         let sizes: Vec<_> = points.iter().map(|(series, ..)| size(series)).collect();
@@ -66,7 +71,7 @@ impl Chart {
             .hover_template("%{hovertext}<extra></extra>");
         let layout = Layout::new()
             .x_axis(logarithmic("message size").tick_values(x).tick_text(sizes))
-            .y_axis(logarithmic(unit));
+            .y_axis(y);
         Self::new(title, vec![line], layout)
     }
 }

@@ -136,7 +136,7 @@ impl Span {
 }
 
 fn by_worker(workers: &[Worker], x_title: &str) -> Layout {
-    let height = 150 + 24 * workers.len();
+    let height = (150 + 24 * workers.len()).max(320);
     Layout::new().x_axis(axis(x_title)).y_axis(rows(workers).fixed_range(true)).height(height)
 }
 

@@ -1,0 +1,119 @@
+//! From findings to problems, each with its remedy.
+
+use std::fmt::Display;
+use std::{env, fs};
+
+use serde::Serialize;
+use ucx_comm::Transport;
+
+use crate::findings::SelfTest;
+use crate::probe::Ucx;
+
+#[derive(Debug, Serialize)]
+pub struct Problem {
+    pub problem: String,
+    pub remedy: String,
+}
+
+impl Problem {
+    fn new(problem: impl Into<String>, remedy: &str) -> Self {
+        Self { problem: problem.into(), remedy: remedy.into() }
+    }
+
+    /// Puts first among the remedies those of `variables` that the user has set.
+    fn suspecting(mut self, variables: &[&str]) -> Self {
+        let set: Vec<_> = variables
+            .iter()
+            .filter_map(|name| Some(format!("{name}={}", env::var_os(name)?.display())))
+            .collect();
+        if !set.is_empty() {
+            self.remedy = format!("unset {}; failing that, {}", set.join(" and "), self.remedy);
+        }
+        self
+    }
+}
+
+pub fn no_ucx(error: &anyhow::Error) -> Problem {
+    Problem::new(format!("{error:#}"), "run `ucx-comm-info --fetch-ucx`").suspecting(&[
+        "LIBUCX_DIR",
+        "UCX_TLS",
+        "UCX_NET_DEVICES",
+    ])
+}
+
+pub fn no_nvml(error: &impl Display) -> Problem {
+    Problem::new(format!("the GPUs cannot be listed: {error}"), "make `nvidia-smi` work")
+        .suspecting(&["CUDA_VISIBLE_DEVICES"])
+}
+
+pub fn no_address(error: &impl Display) -> Problem {
+    let remedy =
+        "name an interface that has an address in UCXPY_IFNAME, or give explicit addresses";
+    Problem::new(format!("this host has no default address: {error}"), remedy)
+}
+
+pub fn no_cuda() -> Problem {
+    let remedy = "install a UCX built with CUDA, such as `pip install libucx-cu12==1.21.0`";
+    Problem::new("there is a GPU, but UCX cannot move device memory", remedy)
+        .suspecting(&["UCX_TLS"])
+}
+
+pub fn of_host(test: &SelfTest) -> Option<Problem> {
+    Some(match test {
+        SelfTest::Failed { error } => {
+            let remedy = "check that the loopback interface is up, and try UCX_LOG_LEVEL=info";
+            Problem::new(format!("host data did not get through: {error}"), remedy)
+                .suspecting(&["UCX_TLS", "UCX_NET_DEVICES"])
+        }
+        SelfTest::Verified(route) if !route.is(Transport::SharedMemory) => Problem::new(
+            format!("host data goes by {} within this host, not shared memory", route.transport),
+            "make room in /dev/shm and allow System V shared memory (Docker: --shm-size)",
+        )
+        .suspecting(&[
+            "UCX_TLS",
+            "UCX_SHM_DEVICES",
+            "UCX_MM_ERROR_HANDLING",
+            "UCX_SYSV_ERROR_HANDLING",
+            "UCX_POSIX_ERROR_HANDLING",
+        ]),
+        _ => return None,
+    })
+}
+
+pub fn of_device(test: &SelfTest) -> Option<Problem> {
+    let problem = match test {
+        SelfTest::Failed { error } => Problem::new(
+            format!("device data did not get through: {error}"),
+            "check with `nvidia-smi` that the GPU has free memory and admits two processes",
+        ),
+        SelfTest::Verified(route) if !route.is(Transport::CudaIpc) => Problem::new(
+            format!("device data goes by {} within this host, not CUDA IPC", route.transport),
+            "use a UCX with the cuda_ipc transport, on a GPU and driver that support CUDA IPC",
+        ),
+        _ => return None,
+    };
+    Some(problem.suspecting(&["UCX_TLS"]))
+}
+
+pub fn of_infiniband(ucx: &Ucx) -> Option<Problem> {
+    let adapter = fs::read_dir("/sys/class/infiniband").ok()?.next()?.ok()?.file_name();
+    let is_rdma =
+        |name: &String| ["rc", "dc", "ud", "srd"].iter().any(|kind| name.starts_with(kind));
+    (!ucx.inventory.transports.iter().any(is_rdma)).then(|| {
+        Problem::new(
+            format!("UCX cannot use {}, so other hosts are reached by TCP", adapter.display()),
+            "set LIBUCX_DIR to a UCX built with verbs, which the pip wheel is not",
+        )
+        .suspecting(&["UCX_TLS", "UCX_NET_DEVICES"])
+    })
+}
+
+pub fn of_segment_sizes() -> Option<Problem> {
+    let name = ["UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"]
+        .into_iter()
+        .find(|name| env::var(name).is_ok_and(|size| !size.eq_ignore_ascii_case("64k")))?;
+    Some(Problem::new(
+        format!("{name} is set: small segments slow TCP, and one too large crashes its receiver"),
+        &format!("unset {name}, or give it the same value on every peer"),
+    ))
+}

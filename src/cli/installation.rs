@@ -1,0 +1,73 @@
+//! The loaded UCX, in a form that a child can send and a report can print.
+
+use serde::{Deserialize, Serialize};
+
+use super::Table;
+use crate::{Scope, SetBy, UcxInfo};
+
+/// Which UCX a process loaded, and how it is set up.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Installation {
+    /// Such as `1.21.0`.
+    pub version: String,
+    /// The file that holds `libucp`.
+    pub path: String,
+    /// How it was found.
+    pub origin: String,
+    /// Whether it can move device memory.
+    pub supports_cuda: bool,
+    settings: Vec<Setting>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Setting {
+    name: String,
+    value: String,
+    set_by: String,
+    scope: String,
+}
+
+impl Installation {
+    /// The settings that differ from UCX's defaults, with who set each.
+    pub fn settings_table(&self) -> Table {
+        let row = |Setting { name, value, set_by, scope }: &Setting| {
+            let scope = if scope == "all" { String::new() } else { format!(", for {scope}") };
+            (name.clone(), format!("{value} (set by the {set_by}{scope})"))
+        };
+        self.settings.iter().map(row).collect()
+    }
+}
+
+impl From<&UcxInfo> for Installation {
+    fn from(ucx: &UcxInfo) -> Self {
+        let (major, minor, patch) = ucx.version();
+        Self {
+            version: format!("{major}.{minor}.{patch}"),
+            path: ucx.path().display().to_string(),
+            origin: ucx.origin().into(),
+            supports_cuda: ucx.supports_cuda(),
+            settings: ucx.settings().iter().map(Setting::from).collect(),
+        }
+    }
+}
+
+impl From<&crate::Setting> for Setting {
+    fn from(setting: &crate::Setting) -> Self {
+        let set_by = match setting.set_by {
+            SetBy::Environment => "environment",
+            SetBy::Application => "application",
+            SetBy::Library => "library",
+        };
+        let scope = match setting.scope {
+            Scope::All => "all",
+            Scope::Network => "network",
+            Scope::SharedMemory => "shared memory",
+        };
+        Self {
+            name: format!("UCX_{}", setting.name),
+            value: setting.value.clone(),
+            set_by: set_by.into(),
+            scope: scope.into(),
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! `local-send-recv`, `ucx-comm-info` and the HTML report, run as a user runs them.
+
+mod browser;
+mod fetch;
+mod info;
+mod lifetime;
+mod program;
+mod python;
+mod refusals;
+mod send_recv;
