@@ -49,10 +49,13 @@ pub(super) struct Consignment {
     pub(super) slots: Vec<Slot>,
     pub(super) separate: bool,
     pub(super) offer: Option<Offer>,
-    pub(super) moving: Option<Job<Result<Vec<(usize, Slot)>>>>,
+    pub(super) moving: Option<Job<Result<Landed>>>,
     /// Some of what is moving goes to a caller's buffer.
     pub(super) fills_buffers: bool,
 }
+
+/// Frames that have arrived, each with its index.
+type Landed = Vec<(usize, Slot)>;
 
 /// Bulk data that the sender holds ready.
 pub(super) struct Offer {

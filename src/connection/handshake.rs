@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU32;
 
 use bytes::Buf;
 
-use super::resources::next_connection_id;
+use super::resources::{LOCAL_BURST, next_connection_id};
 use super::route::Route;
 use super::session::Session;
 use super::supervisor::{Link, Links, Local, LocalWorker, supervise};
@@ -49,12 +49,12 @@ fn unreachable(name: &str, status: Status) -> Error {
         Status::NOT_CONNECTED => "check that it listens on that address and port".into(),
         _ => {
             let devices = std::env::var("UCX_NET_DEVICES").unwrap_or_else(|_| "all".into());
-            let version = ucp::load().map(|ucx| ucx.version.to_string()).unwrap_or_default();
+            let family = if name.starts_with('[') { "; IPv6 may need UCX_TCP_AF_PRIO=inet6" } else { "" };
+ let version = ucp::load().map(|ucx| ucx.version.to_string()).unwrap_or_default();
             format!(
-                "check that it listens and has room for another connection, that UCX_NET_DEVICES \
-                 ({devices:?} here) and UCX_TLS on both sides allow a device that reaches the other, \
-                 that both have the same UCX release ({version} here) and failure detection, and the \
-                 limit on open files"
+                "check that it is running, that both sides have the same UCX release ({version} here) \
+                 and failure detection, that their devices reach each other (UCX_NET_DEVICES={devices} \
+                 here{family}), its `max_pending_connections`, and `ulimit -n` on both"
             )
         }
     };
@@ -239,7 +239,7 @@ impl Handshake<'_> {
                 status.explain(ErrorKind::Other, "a worker has no address", "")
             })?;
             let (engine, driver) =
-                Engine::start(worker, &resources.runtime, resources.config.spin)?;
+                Engine::start(worker, &resources.runtime, resources.config.spin, LOCAL_BURST)?;
             Ok((LocalWorker { engine, driver, _slot: slot }, address))
         });
         starting.await.map_err(|_| super::shutdown())?

@@ -17,6 +17,10 @@ use crate::settings::{self, Scope, Setting};
 use crate::ucp::{self, Worker};
 use crate::{DevicePool, HostPool, PoolOptions, Result, error};
 
+/// An idle turn makes a system call on the network worker, and only reads memory on the others.
+const NETWORK_BURST: u32 = 2;
+pub(super) const LOCAL_BURST: u32 = 32;
+
 /// The options of [`ContextBuilder`](crate::ContextBuilder) that connections use.
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
@@ -97,7 +101,7 @@ impl Resources {
         let network = ucp::Context::new(settings::to_apply(&settings, Scope::Network))?;
         let shares = config.shared_memory
             && settings::add_shared_memory(&mut settings, network.supports_cuda());
-        let (engine, driver) = Engine::start(Worker::new(network.clone())?, &runtime, config.spin)?;
+        let (engine, driver) = Engine::start(Worker::new(network.clone())?, &runtime, config.spin, NETWORK_BURST)?;
         let resources = Self {
             local: Mutex::default(),
             local_slots: Arc::new(Semaphore::new(

@@ -134,7 +134,7 @@ impl Transfer {
             self.runs.iter().fold(0, |sum, run| sum.saturating_add(run.layout.len()));
         let span = tracing::debug_span!("transfer", direction = ?self.direction, bytes, peer = %connection.peer_addr);
         #[cfg(feature = "nvtx")]
-        let _range = Nvtx(nvtx::range_start!("ucx-comm {:?} {bytes} B", self.direction));
+        let _range = nvtx::range!("ucx-comm {:?} {bytes} B", self.direction);
 
         // The peer cannot be told that part of a transfer has failed.
         let outcome = self
@@ -239,15 +239,5 @@ impl Connection {
             }
             _ => Request::Done(Err(Status::CANCELED)),
         })
-    }
-}
-
-#[cfg(feature = "nvtx")]
-struct Nvtx(i32);
-
-#[cfg(feature = "nvtx")]
-impl Drop for Nvtx {
-    fn drop(&mut self) {
-        nvtx::range_end!(self.0);
     }
 }

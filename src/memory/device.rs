@@ -199,9 +199,7 @@ impl DeviceFrame {
         Self { span: self.span.slice(range), memory: self.memory.clone() }
     }
 
-    pub(crate) fn device(&self) -> Device {
-        self.memory.device
-    }
+    
 
     /// The unfinished work that a new reader, or a new writer, must wait for.
     pub(super) fn pending(&self, to_write: bool) -> Vec<Event> {

@@ -10,8 +10,8 @@ use tokio::io::unix::AsyncFd;
 use super::{Dispatch, Engine};
 use crate::pace;
 
-/// The driver yields after this many turns in which nothing happened.
-const IDLE_TURNS: u32 = 8;
+/// The driver yields after this many bursts of turns in which nothing happened.
+const IDLE_BURSTS: u32 = 2;
 /// For how many spin times the driver keeps polling after the last event: with nothing in flight,
 /// with a transfer in flight, and after a GPU transfer, whose steps are that far apart.
 const LINGER: u32 = 5;
@@ -99,16 +99,16 @@ impl<D: Dispatch> Driver<D> {
         core.driver = Mode::Running;
 
         let start = Instant::now();
-        let mut idle_turns = 0;
-        while idle_turns < IDLE_TURNS {
-            let busy = core.turn();
+        let mut idle_bursts = 0;
+        while idle_bursts < IDLE_BURSTS {
+            let busy = core.burst();
             let woke = core.later.wakes_a_task();
             core = engine.run_jobs(core);
             if woke || core.spinning || (busy && start.elapsed() >= pace::SLICE) {
                 self.last_event = Instant::now();
                 return Mode::Running;
             }
-            idle_turns += u32::from(!busy);
+            idle_bursts += u32::from(!busy);
         }
 
         let now = Instant::now();

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use async_task::{FallibleTask, Runnable};
 use parking_lot::{Mutex, MutexGuard};
+
 use smallvec::SmallVec;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
@@ -24,8 +25,7 @@ use super::request::Completion;
 use super::{Request, Status, Worker};
 use crate::{Result, error, pace};
 
-/// A waiter reads the clock once in this many idle turns.
-const TURNS_PER_LOOK: u32 = 16;
+
 /// After this many spins in a row were wasted, 2 to this power waits go by between spins.
 const MOST_MISSES: u32 = 6;
 
@@ -62,6 +62,8 @@ pub(crate) struct Core<D> {
     pub(super) active: bool,
     /// Something has happened that a sleeping driver may need to know.
     changed: bool,
+    /// How many idle turns take about a microsecond.
+    burst: u32,
     misses: u32,
     skips: u32,
 }
@@ -69,7 +71,7 @@ pub(crate) struct Core<D> {
 /// What is put off until the lock is released.
 #[derive(Default)]
 pub(crate) struct Later {
-    wakers: SmallVec<[Waker; 2]>,
+    wakers: Vec<Waker>,
     garbage: Vec<Box<dyn Send>>,
 }
 
@@ -82,6 +84,7 @@ impl Later {
         self.garbage.push(Box::new(value));
     }
 
+    #[inline]
     pub(super) fn wakes_a_task(&self) -> bool {
         !self.wakers.is_empty()
     }
@@ -99,11 +102,14 @@ pub(crate) enum Patience {
 }
 
 impl<D: Dispatch> Engine<D> {
+    /// `burst` is the number of idle turns between looks at the clock and at other threads.
+    ///
     /// Returns the engine, and its driver's task on `runtime`.
     pub(crate) fn start(
         mut worker: Worker,
         runtime: &Handle,
-        spin: Duration,
+ spin: Duration,
+ burst: u32,
     ) -> Result<(Arc<Self>, tokio::task::JoinHandle<()>)> {
         let descriptor = worker.descriptor().map_err(|cause| {
             error!(Other, "cannot wait on a UCX worker: {cause}; check the limit on open files")
@@ -118,6 +124,7 @@ impl<D: Dispatch> Engine<D> {
             spun: false,
             active: false,
             changed: false,
+            burst,
             misses: 0,
             skips: 0,
         });
@@ -163,9 +170,9 @@ impl<D: Dispatch> Engine<D> {
         let spins = patience == Patience::Spin && core.skips == 0;
         core.skips = core.skips.saturating_sub(1);
         core.spinning = true;
-        let (mut start, mut turns) = (None, 0);
+        let mut start = None;
         let value = loop {
-            let busy = core.turn();
+            let busy = if spins { core.burst() } else { core.turn() };
             core.changed |= busy;
             if let Some(value) = check(&mut core, None) {
                 core.spun = true;
@@ -174,9 +181,8 @@ impl<D: Dispatch> Engine<D> {
                 }
                 break Some(value);
             }
-            turns += 1;
-            let looks = busy || turns % TURNS_PER_LOOK == 0;
-            let spent = looks && start.get_or_insert_with(Instant::now).elapsed() >= self.spin;
+            let now = Instant::now();
+            let spent = spins && now - *start.get_or_insert(now) >= self.spin;
             if spent {
                 core.skips = (1 << core.misses) - 1;
                 core.misses = MOST_MISSES.min(core.misses + 1);
@@ -284,6 +290,12 @@ impl<D: Dispatch> Core<D> {
         busy
     }
 
+    /// Takes turns until something happens, for about a microsecond, or just one if a job is due.
+    #[inline]
+    pub(super) fn burst(&mut self) -> bool {
+        (0..if self.jobs.is_empty() { self.burst } else { 1 }).any(|_| self.turn())
+    }
+
     /// Whether something would be held up if nobody progressed the worker for a millisecond.
     pub(super) fn needs_driver(&self) -> bool {
         self.state.is_awaited()
@@ -348,8 +360,11 @@ impl<D: Dispatch> Drop for Guard<'_, D> {
 }
 
 impl<D> Engine<D> {
+    #[inline(never)]
     fn unlock_and_run(&self, mut core: MutexGuard<'_, Core<D>>, kick: bool) {
-        let Later { wakers, garbage } = std::mem::take(&mut core.later);
+        // Drained, so that the list keeps its room and a wake-up allocates nothing.
+        let wakers: SmallVec<[Waker; 4]> = core.later.wakers.drain(..).collect();
+        let garbage = std::mem::take(&mut core.later.garbage);
         let completions =
             core.worker.as_mut().map(|worker| std::mem::take(&mut worker.completions));
         drop(core);

@@ -204,8 +204,8 @@ impl Worker {
     /// Ends when all that was sent so far is out of this process's hands.
     pub(crate) fn flush(&mut self, id: EndpointId) -> Request {
         let Some(endpoint) = self.endpoint(id) else { return Request::Done(Err(Status::CANCELED)) };
-        // SAFETY: the endpoint is open.
         self.post(id, Kind::Send, None, |api, params| {
+            // SAFETY: the endpoint is open.
             (unsafe { (api.ucp_ep_flush_nbx)(endpoint, params) }, 0)
         })
     }
