@@ -98,12 +98,14 @@ impl Message {
     }
 
     /// The header's bytes.
+    #[inline]
     pub fn raw_header(&self) -> &Bytes {
         &self.0.header
     }
 
     /// The frames. Small ones may share an allocation, which any one of them keeps alive; see
     /// [`packing`](crate::ContextBuilder::packing).
+    #[inline]
     pub fn frames(&self) -> &[Frame] {
         &self.0.frames
     }

@@ -1,5 +1,7 @@
 //! Acting on a Rust peer's records. This runs inside UCX's progress call.
 
+use std::ops::Range;
+
 use bytes::{Bytes, BytesMut};
 
 use super::Config;
@@ -9,11 +11,11 @@ use super::wait::Source;
 use crate::memory::{Borrower, HOST_ALIGN, aligned_buffer, aligned_copy};
 use crate::message::Frames;
 use crate::protocol::limits::Limits;
-use crate::protocol::parcel::{self, Entry, INLINE, Parcel, Route};
+use crate::protocol::parcel::{self, Entry, INLINE, Parcel, Route, Totals};
 use crate::protocol::record::{Record, TAGS};
-use crate::protocol::{Malformed, credit};
+use crate::protocol::{LoanNote, Malformed, credit};
 use crate::ucp::Later;
-use crate::{Frame, FrameInfo, MemoryKind, Message, Result, error};
+use crate::{Frame, Message, Result, error};
 
 /// What it takes to turn active messages into deliveries.
 pub(super) struct Intake {
@@ -72,7 +74,7 @@ impl Session {
             Record::Tag { tag, payload } if payload.len() <= INLINE => {
                 self.intake.limits.check(0, 0, payload.len())?;
                 let charge = self.charge(TAGS, credit::charge(payload.len(), 0, false))?;
-                self.stats.received.count([FrameInfo::new(payload.len(), MemoryKind::Host)]);
+                self.stats.received.count(&Totals { payload: payload.len(), ..Totals::default() });
                 let body =
                     Body::tiny(payload).unwrap_or_else(|| Body::Bytes(keep(payload, 0, whole)));
                 self.deliver(Source::Tag(tag), charge, body, later);
@@ -160,13 +162,13 @@ impl Session {
         self.intake.limits.check(
             parcel.header_len,
             if lane == TAGS { 0 } else { frames },
-            parcel.payload,
+            parcel.totals.payload,
         )?;
-        let charge =
-            self.charge(lane, credit::charge(parcel.contents.len(), frames, parcel.has_bulk))?;
+        let charge = self
+            .charge(lane, credit::charge(parcel.contents.len(), frames, parcel.totals.has_bulk))?;
         let body = self.intake.unpack(&parcel, lane == TAGS, whole)?;
-        self.stats.received.count(parcel.entries().map(Entry::info));
-        self.offered += usize::from(parcel.has_bulk);
+        self.stats.received.count(&parcel.totals);
+        self.offered += usize::from(parcel.totals.has_bulk);
         self.deliver(source, charge, body, later);
         Ok(())
     }
@@ -192,48 +194,47 @@ impl Intake {
         (self.partial, self.borrower) = (None, None);
     }
 
+    fn borrow(&mut self, note: Option<LoanNote>, len: usize) -> Result<Bytes> {
+        let (Some(borrower), Some(note)) = (&mut self.borrower, note) else {
+            return Err(Malformed("it lent memory without a ledger").into());
+        };
+        borrower.view(note, len).map_err(|cause| {
+            error!(
+                ConnectionLost,
+                "cannot map the memory that the peer lent ({cause}); it may have died"
+            )
+        })
+    }
+
     fn unpack(&mut self, parcel: &Parcel<'_>, is_tag: bool, whole: Option<&Bytes>) -> Result<Body> {
         let separate = parcel.bulk.separate || !self.packing;
         let contents = keep(parcel.contents, parcel.header_len, whole);
-        let part = |range: std::ops::Range<usize>| match separate || range.is_empty() {
+        let part = |range: Range<usize>| match separate || range.is_empty() {
             true => aligned_copy(&contents[range], 0),
             false => contents.slice(range),
         };
         let (mut used, mut notes) = (0, parcel.notes());
-        let mut present = |entry: Entry| match entry.route {
-            Route::Inline if entry.len > 0 => {
-                used = parcel::inline_offset(used) + entry.len;
-                let end = parcel.header_len + used;
-                Ok(part(end - entry.len..end))
-            }
-            Route::Lent => {
-                let (Some(borrower), Some(note)) = (&mut self.borrower, notes.next()) else {
-                    return Err(Malformed("it lent memory without a ledger").into());
-                };
-                borrower.view(note, entry.len).map_err(|cause| {
-                    error!(
-                        ConnectionLost,
-                        "cannot map the memory that the peer lent ({cause}); it may have died"
-                    )
-                })
-            }
-            _ => Ok(aligned_copy(&[], 0)),
-        };
-
-        let complete =
-            !parcel.has_bulk && parcel.entries().all(|entry| entry.kind == MemoryKind::Host);
-        if let (true, true, Some(entry)) = (complete, is_tag, parcel.entries().next()) {
-            return present(entry).map(Body::Bytes);
-        }
         let mut frames = Frames::with_capacity(parcel.entries().len());
         for entry in parcel.entries() {
-            frames.push(Frame::Host(present(entry)?));
+            frames.push(Frame::Host(match entry.route {
+                Route::Inline if entry.len > 0 => {
+                    used = parcel::inline_offset(used) + entry.len;
+                    part(parcel.header_len + used - entry.len..parcel.header_len + used)
+                }
+                Route::Lent => self.borrow(notes.next(), entry.len)?,
+                _ => aligned_copy(&[], 0),
+            }));
+        }
+
+        let complete = !parcel.totals.has_bulk && !parcel.totals.has_device;
+        if complete && is_tag {
+            return Ok(Body::Bytes(frames.pop().and_then(Frame::into_host).unwrap_or_default()));
         }
         let header = part(0..parcel.header_len);
         if complete {
             return Ok(Body::Message(Message::from_parts(header, frames, self.header_depth)));
         }
-        let offer = parcel.has_bulk.then(|| Offer {
+        let offer = parcel.totals.has_bulk.then(|| Offer {
             tag: parcel::bulk_tag(self.connection, parcel.bulk.transfer),
             bulk: Some(parcel.bulk),
             segments: parcel::segments(parcel.entries()),

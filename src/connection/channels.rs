@@ -103,6 +103,7 @@ impl Connection {
         .await
     }
 
+    #[inline]
     pub(super) fn rust_limits(&self, what: &str) -> Result<&crate::protocol::limits::Limits> {
         match &self.peer {
             Peer::Rust { limits, .. } => Ok(limits),

@@ -9,7 +9,7 @@ use super::resources::{LOCAL_BURST, next_connection_id};
 use super::route::Route;
 use super::session::Session;
 use super::supervisor::{Link, Links, Local, LocalWorker, supervise};
-use super::{Connection, Engine, Handle, Peer, Resources, Sessions};
+use super::{Connection, Engine, Handle, Peer, Resources};
 use crate::memory::{Area, Borrower, Ledger, Stage};
 use crate::protocol::Malformed;
 use crate::protocol::hello::{self, Hello, Invitation};
@@ -49,8 +49,9 @@ fn unreachable(name: &str, status: Status) -> Error {
         Status::NOT_CONNECTED => "check that it listens on that address and port".into(),
         _ => {
             let devices = std::env::var("UCX_NET_DEVICES").unwrap_or_else(|_| "all".into());
-            let family = if name.starts_with('[') { "; IPv6 may need UCX_TCP_AF_PRIO=inet6" } else { "" };
- let version = ucp::load().map(|ucx| ucx.version.to_string()).unwrap_or_default();
+            let family =
+                if name.starts_with('[') { "; IPv6 may need UCX_TCP_AF_PRIO=inet6" } else { "" };
+            let version = ucp::load().map(|ucx| ucx.version.to_string()).unwrap_or_default();
             format!(
                 "check that it is running, that both sides have the same UCX release ({version} here) \
                  and failure detection, that their devices reach each other (UCX_NET_DEVICES={devices} \
@@ -96,7 +97,8 @@ impl Handshake<'_> {
         };
         let link = local.as_ref().map_or(self.lifeline, |local| &local.link);
         let lanes = link.lanes().map_err(|status| unreachable(self.name, status))?;
-        let connection = Arc::new(Connection {
+        let mut connection = Connection {
+            key: 0,
             resources: self.resources.clone(),
             engine: link.engine.clone(),
             endpoint: link.id,
@@ -107,12 +109,10 @@ impl Handshake<'_> {
             local_addr,
             peer_addr,
             ledger,
-        });
-        Sessions::insert(
-            &mut link.engine.lock(),
-            id,
-            Session::new(&connection, self.listened, borrower),
-        );
+        };
+        let session = Session::new(&connection, self.listened, borrower);
+        connection.key = link.engine.lock().state.insert(id, session);
+        let connection = Arc::new(connection);
 
         if !connection.is_python() {
             // Records may follow this step, so it comes after the session is there to take them.

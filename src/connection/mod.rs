@@ -56,6 +56,8 @@ pub(crate) struct Connection {
     engine: Arc<Engine>,
     endpoint: EndpointId,
     id: u32,
+    /// The session's key on its worker.
+    key: usize,
     pub(crate) peer: Peer,
     pub(crate) route: Route,
     pub(crate) local_addr: SocketAddr,
@@ -132,9 +134,10 @@ impl Connection {
     }
 
     fn with<T>(&self, action: impl FnOnce(&mut Session, &mut Io<'_>) -> T) -> T {
-        Sessions::with(&mut self.engine.lock(), self.id, action)
+        Sessions::with(&mut self.engine.lock(), self.key, action)
     }
 
+    #[inline]
     fn is_python(&self) -> bool {
         matches!(self.peer, Peer::Python { .. })
     }

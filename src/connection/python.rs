@@ -15,7 +15,7 @@ use super::wait::{Line, Place};
 use super::{Connection, Peer};
 use crate::memory::{Area, Layout, Stage};
 use crate::message::Frames;
-use crate::protocol::parcel::Segment;
+use crate::protocol::parcel::{Segment, Totals};
 use crate::protocol::{Malformed, python};
 use crate::ucp::{Later, Status, Worker};
 use crate::{Error, Frame, FrameInfo, IntoFrame, MemoryKind, Message, Result, error};
@@ -81,14 +81,11 @@ impl Connection {
             }
             turns.spoke_dask |= framing == Framing::Dask;
             session.sending += 1;
-            session
-                .stats
-                .sent
-                .count(infos.iter().copied().skip(usize::from(framing == Framing::Dask)));
+            session.stats.sent.count(&Totals::of(&infos[usize::from(framing == Framing::Dask)..]));
             Some(Ok(()))
         })
         .await?;
-        self.send_bulk(transfer).await
+        self.send_bulk(Box::new(transfer)).await
     }
 
     /// Tells a Dask peer that the connection is closing.
@@ -168,8 +165,10 @@ impl Connection {
         let config = &self.resources.config;
         let (header, frames) = infos.split_at(usize::from(framing == Framing::Dask));
         let header_len = header.first().map_or(0, FrameInfo::len);
-        let payload = frames.iter().fold(0, |sum: usize, frame| sum.saturating_add(frame.len()));
-        if let Err(refusal) = config.limits.check(header_len, frames.len(), payload) {
+
+        if let Err(refusal) =
+            config.limits.check(header_len, frames.len(), Totals::of(frames).payload)
+        {
             self.decline(offer(&infos));
             return Err(refusal);
         }
@@ -178,7 +177,7 @@ impl Connection {
             0 => Bytes::new(),
             len => self.recv_part(tag, len).await.map_err(|error| self.abandon_turn(tag, error))?,
         };
-        self.with(|session, _| session.stats.received.count(infos.iter().copied()));
+        self.with(|session, _| session.stats.received.count(&Totals::of(&infos)));
         Ok(Box::new(Consignment {
             header: Message::from_parts(header, Frames::new(), config.header_depth),
             slots: vec![Slot::Frame(Frame::default()); infos.len()],

@@ -1,5 +1,6 @@
 //! Receiving tags and messages. Every receive is cancel-safe: see [`Claim`].
 
+use std::future::poll_fn;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -8,7 +9,7 @@ use bytes::Bytes;
 
 use super::delivery::{Body, Claim, Delivery, Target};
 use super::session::{Io, Session};
-use super::wait::{Place, Source, Ticket};
+use super::wait::{Place, Source, Ticket, Waiter};
 use super::{Connection, Framing, Peer};
 use crate::memory::{Extent, aligned_copy};
 use crate::protocol::parcel::INLINE;
@@ -62,50 +63,64 @@ impl Connection {
         let extent =
             buffer.host_mut().is_none().then(|| buffer.extent_mut().map(Box::new)).transpose();
         async move {
-            let source = self.tag_source(tag);
-            let (extent, delivery) = match (extent, buffer.host_mut(), &self.peer) {
-                (Err(error), ..) => return Err(BufferError::new(error, Some(buffer))),
-                (_, Some(into), Peer::Rust { .. }) => match self.copy_or_take(source, into).await {
-                    Ok(Ok(len)) => return Ok((buffer, len)),
-                    Ok(Err(delivery)) => (None, Some(delivery)),
-                    Err(error) => return Err(BufferError::new(error, Some(buffer))),
-                },
-                (Ok(extent), ..) => (extent, None),
+            let (source, mut delivery) = (self.tag_source(tag), None);
+            let extent = match extent {
+                Ok(extent) => extent,
+                Err(error) => return Err(BufferError::new(error, Some(buffer))),
             };
+            if let (Some(into), Some(tag), Peer::Rust { .. }) = (buffer.host_mut(), tag, &self.peer)
+            {
+                let mut waiter = Waiter::new(self, Place::Inbox(source));
+                match poll_fn(|cx| self.poll_copy(cx, tag, into, &mut waiter.ticket, &mut delivery))
+                    .await
+                {
+                    Ok(len) if delivery.is_none() => return Ok((buffer, len)),
+                    Ok(_) => {}
+                    Err(error) => return Err(BufferError::new(error, Some(buffer))),
+                }
+            }
             Box::pin(self.land_in(source, delivery, buffer, extent)).await
         }
     }
 
-    /// Copies a small payload straight from the queue, or else takes its delivery.
-    #[inline]
-    async fn copy_or_take(
+    /// Copies a small payload straight from the queue, and says how long it is. Any other is left
+    /// in `taken`.
+    fn poll_copy(
         &self,
-        source: Source,
+        cx: &mut Context<'_>,
+        tag: u64,
         into: &mut [u8],
-    ) -> Result<Result<usize, Delivery>> {
-        self.wait(Place::Inbox(source), |session, _, ahead| {
-            let Some(delivery) = session.peek(source, ahead) else { return session.end().map(Err) };
-            let Some(bytes) =
-                delivery.body.bytes().filter(|bytes| bytes.len() <= INLINE.min(into.len()))
+        ticket: &mut Ticket,
+        taken: &mut Option<Box<Delivery>>,
+    ) -> Poll<Result<usize>> {
+        let source = Source::Tag(tag);
+        self.poll_wait(cx, Place::Inbox(source), Patience::Spin, ticket, |session, _, ahead| {
+            let queue = session.tags.get(tag).map(|inbox| &mut inbox.deliveries);
+            let Some(queue) = queue.filter(|queue| ahead < queue.len()) else {
+                return session.end().map(Err);
+            };
+            let Delivery { charge, ref body, .. } = queue[ahead];
+            let Some(bytes) = body.bytes().filter(|bytes| bytes.len() <= INLINE.min(into.len()))
             else {
-                return session.take(source, ahead).map(Err).map(Ok);
+                *taken = session.take(source, ahead).map(Box::new);
+                return Some(Ok(0));
             };
             let len = bytes.len();
             into[..len].copy_from_slice(bytes);
-            session.take(source, ahead);
-            Some(Ok(Ok(len)))
+            drop(if ahead == 0 { queue.pop_front() } else { queue.remove(ahead) });
+            session.taken(source, charge);
+            Some(Ok(len))
         })
-        .await
     }
 
     async fn land_in<B: RecvBuffer>(
         self: &Arc<Self>,
         source: Source,
-        delivery: Option<Delivery>,
+        delivery: Option<Box<Delivery>>,
         mut buffer: B,
         extent: Option<Box<Extent>>,
     ) -> Result<(B, usize), BufferError<B>> {
-        let claim = delivery.map(|delivery| Claim::new(self, source, delivery));
+        let claim = delivery.map(|delivery| Claim::new(self, source, *delivery));
         let extent = extent.map_or_else(|| buffer.extent(), |extent| *extent);
         let (lease, area) = Lease::new(buffer, extent);
         let landing = async move {

@@ -101,7 +101,8 @@ impl Resources {
         let network = ucp::Context::new(settings::to_apply(&settings, Scope::Network))?;
         let shares = config.shared_memory
             && settings::add_shared_memory(&mut settings, network.supports_cuda());
-        let (engine, driver) = Engine::start(Worker::new(network.clone())?, &runtime, config.spin, NETWORK_BURST)?;
+        let (engine, driver) =
+            Engine::start(Worker::new(network.clone())?, &runtime, config.spin, NETWORK_BURST)?;
         let resources = Self {
             local: Mutex::default(),
             local_slots: Arc::new(Semaphore::new(

@@ -12,14 +12,14 @@ use smallvec::SmallVec;
 
 use super::session::{Io, Session};
 use super::transfer::{Direction, Run, Transfer};
-use super::wait::{Place, Source, Ticket};
+use super::wait::{Place, Source, Ticket, Waiter};
 use super::{Connection, Framing, Peer};
 use crate::memory::{Area, Extent, Layout, Loan};
 use crate::protocol::credit;
-use crate::protocol::parcel::{self, Entry, INLINE, Parcel, Route};
+use crate::protocol::parcel::{self, Entry, INLINE, Parcel, Route, Totals};
 use crate::protocol::record::{Record, TAGS};
 use crate::ucp::{Job, Patience};
-use crate::{BufferError, Frame, FrameInfo, Lease, MemoryKind, Message, Result, SendBuffer};
+use crate::{BufferError, Frame, Lease, MemoryKind, Message, Result, SendBuffer};
 
 /// Below this, a copy costs less than the receiver's cache misses on the sender's memory.
 const SMALLEST_LOAN: usize = 64 << 10;
@@ -31,7 +31,16 @@ struct Outgoing<'a> {
     /// Read only for the entries that are inline.
     frames: &'a [Frame],
     entries: SmallVec<[Entry; 2]>,
+    totals: Totals,
     loans: SmallVec<[Loan<'a>; 1]>,
+}
+
+impl Outgoing<'_> {
+    #[inline]
+    fn push(&mut self, entry: Entry) {
+        self.totals.add(entry);
+        self.entries.push(entry);
+    }
 }
 
 impl Connection {
@@ -44,37 +53,79 @@ impl Connection {
         // A stream's position is marked now, on the caller's thread.
         let extent = buffer.host().is_none().then(|| Box::new(buffer.extent()));
         async move {
-            let (Some(tag), Peer::Rust { .. }, Some(len)) =
-                (tag, &self.peer, buffer.host().map(<[u8]>::len))
-            else {
-                return Box::pin(self.send_buffer(tag, buffer, extent)).await;
-            };
-            let sent = if len <= INLINE {
-                // The closure borrows mutably, so that the future needs only `B: Send`.
-                let buffer = &mut buffer;
-                self.send_inline(len, move |out| {
-                    Self::encode_tag(tag, buffer.host().unwrap_or_default(), out)
-                })
-                .await
-            } else if let Some(loan) = self.lend(len, || buffer.shared()) {
-                let entry = Entry { len, kind: MemoryKind::Host, route: Route::Lent };
-                let outgoing = Outgoing {
-                    entries: [entry].into_iter().collect(),
-                    loans: [loan].into(),
-                    ..Outgoing::default()
-                };
-                self.send_parcel(Source::Tag(tag), outgoing, |_| {
-                    unreachable!("a loan has no bulk data")
-                })
-                .await
-            } else {
-                return Box::pin(self.send_buffer(Some(tag), buffer, extent)).await;
+            let sent = match (tag.filter(|_| !self.is_python()), buffer.host()) {
+                (Some(tag), Some(bytes)) if bytes.len() <= INLINE => {
+                    self.send_inline(tag, bytes).await
+                }
+                (Some(tag), Some(bytes))
+                    if let Some(loan) = self.lend(bytes.len(), || buffer.shared()) =>
+                {
+                    self.send_loan(tag, bytes.len(), loan).await
+                }
+                _ => return Box::pin(self.send_buffer(tag, buffer, extent)).await,
             };
             match sent {
                 Ok(()) => Ok(buffer),
                 Err(error) => Err(BufferError::new(error, Some(buffer))),
             }
         }
+    }
+
+    #[inline]
+    fn send_inline(&self, tag: u64, payload: &[u8]) -> impl Future<Output = Result<()>> {
+        let (mut waiter, mut blocked) = (Waiter::new(self, Place::Credit(TAGS)), None);
+        poll_fn(move |cx| self.poll_send_inline(cx, tag, payload, &mut waiter, &mut blocked))
+    }
+
+    fn poll_send_inline(
+        &self,
+        cx: &mut Context<'_>,
+        tag: u64,
+        payload: &[u8],
+        waiter: &mut Waiter<'_>,
+        blocked: &mut Option<Instant>,
+    ) -> Poll<Result<()>> {
+        self.rust_limits("a tag")?.check(0, 0, payload.len())?;
+        let totals = Totals { payload: payload.len(), ..Totals::default() };
+        let charge = credit::charge(payload.len(), 0, false);
+        self.poll_wait(
+            cx,
+            Place::Credit(TAGS),
+            Patience::Spin,
+            &mut waiter.ticket,
+            |session, io, ahead| {
+                session.try_commit(
+                    io,
+                    Commit { lane: TAGS, charge, totals },
+                    ahead,
+                    blocked,
+                    |out| {
+                        Record::Tag { tag, payload }.encode(out);
+                        payload.len()
+                    },
+                )
+            },
+        )
+    }
+
+    async fn send_loan(&self, tag: u64, len: usize, loan: Loan<'_>) -> Result<()> {
+        self.rust_limits("a tag")?.check(0, 0, len)?;
+        let entry = Entry { len, kind: MemoryKind::Host, route: Route::Lent };
+        let totals = Totals { payload: len, lent: len, ..Totals::default() };
+        self.commit(Commit { lane: TAGS, charge: credit::charge(0, 1, false), totals }, |out| {
+            Record::TagParcel { tag, parcel: &[] }.encode(out);
+            Parcel::encode(
+                out,
+                self.route.bulk(0, false),
+                &[entry],
+                [loan.note].into_iter(),
+                &[],
+                [].into_iter(),
+            )
+        })
+        .await?;
+        loan.sent();
+        Ok(())
     }
 
     async fn send_buffer<B: SendBuffer>(
@@ -95,30 +146,15 @@ impl Connection {
         };
         let (len, kind) = (area.len(), area.info().kind());
         if let Some(bytes) = (len <= INLINE).then(|| area.to_vec()).flatten() {
-            return self.send_inline(len, |out| Self::encode_tag(tag, &bytes, out)).await;
+            return self.send_inline(tag, &bytes).await;
         }
-        let entry = Entry { len, kind, route: if len == 0 { Route::Inline } else { Route::Alone } };
-        let outgoing = Outgoing { entries: [entry].into_iter().collect(), ..Outgoing::default() };
-        self.send_parcel(Source::Tag(tag), outgoing, |_| area.clone()).await
-    }
-
-    #[inline]
-    async fn send_inline(
-        &self,
-        len: usize,
-        encode: impl FnMut(&mut Vec<u8>) -> usize,
-    ) -> Result<()> {
-        self.rust_limits("a tag")?.check(0, 0, len)?;
-        let count = |session: &mut Session| {
-            session.stats.sent.count([FrameInfo::new(len, MemoryKind::Host)])
-        };
-        self.commit(TAGS, credit::charge(len, 0, false), encode, count).await
-    }
-
-    #[inline]
-    fn encode_tag(tag: u64, payload: &[u8], out: &mut Vec<u8>) -> usize {
-        Record::Tag { tag, payload }.encode(out);
-        payload.len()
+        let mut outgoing = Outgoing::default();
+        outgoing.push(Entry {
+            len,
+            kind,
+            route: if len == 0 { Route::Inline } else { Route::Alone },
+        });
+        self.send_parcel(Source::Tag(tag), &mut outgoing, |_| area.clone()).await
     }
 
     pub(crate) async fn send_message(
@@ -129,21 +165,19 @@ impl Connection {
         if self.is_python() {
             let header = Area::from(Frame::Host(message.raw_header().clone()));
             let frames = (0..message.frames().len()).map(|index| message.area(index));
-            return Box::pin(self.send_python(
-                None,
-                Framing::Dask,
-                [header].into_iter().chain(frames).collect(),
-            ))
-            .await;
+            let parts = [header].into_iter().chain(frames).collect();
+            return Box::pin(self.send_python(None, Framing::Dask, parts)).await;
         }
-        let mut outgoing = Outgoing {
-            header: message.raw_header(),
-            frames: message.frames(),
-            ..Outgoing::default()
-        };
-        outgoing.entries.reserve(message.frames().len());
+        let mut outgoing = self.route_frames(&message);
+        self.send_parcel(Source::Channel(channel), &mut outgoing, |index| message.area(index)).await
+    }
+
+    fn route_frames<'a>(&'a self, message: &'a Message) -> Outgoing<'a> {
+        let (header, frames) = (message.raw_header(), message.frames());
+        let entries = SmallVec::with_capacity(frames.len());
+        let mut outgoing = Outgoing { header, frames, entries, ..Outgoing::default() };
         let mut router = self.route.router();
-        for frame in message.frames() {
+        for frame in frames {
             let (len, kind) = (frame.len(), frame.kind());
             let route = match self.lend(len, || frame.as_host().cloned()) {
                 Some(loan) => {
@@ -152,9 +186,9 @@ impl Connection {
                 }
                 None => router.route(len, kind),
             };
-            outgoing.entries.push(Entry { len, kind, route });
+            outgoing.push(Entry { len, kind, route });
         }
-        self.send_parcel(Source::Channel(channel), outgoing, |index| message.area(index)).await
+        outgoing
     }
 
     #[inline]
@@ -166,58 +200,38 @@ impl Connection {
     async fn send_parcel(
         self: &Arc<Self>,
         to: Source,
-        outgoing: Outgoing<'_>,
+        outgoing: &mut Outgoing<'_>,
         area: impl Fn(usize) -> Area,
     ) -> Result<()> {
-        let Outgoing { header, frames, entries, loans } = outgoing;
-        let (mut payload, mut inline, mut lent, mut has_bulk, mut on_device) =
-            (0usize, 0, 0, false, false);
-        for entry in &entries {
-            payload = payload.saturating_add(entry.len);
-            on_device |= entry.kind == MemoryKind::Device;
-            match entry.route {
-                Route::Inline if entry.len == 0 => {}
-                Route::Inline => inline = parcel::inline_offset(inline) + entry.len,
-                Route::Lent => lent += entry.len as u64,
-                _ => has_bulk = true,
-            }
-        }
-        let (lane, counted, record) = match to {
-            Source::Tag(tag) => (TAGS, 0, Record::TagParcel { tag, parcel: &[] }),
-            Source::Channel(channel) => {
-                (channel, entries.len(), Record::Message { channel, parcel: &[] })
-            }
+        let Outgoing { header, frames, ref entries, totals, ref mut loans } = *outgoing;
+        let (lane, counted) = match to {
+            Source::Tag(_) => (TAGS, 0),
+            Source::Channel(channel) => (channel, entries.len()),
         };
-        self.rust_limits("a message")?.check(header.len(), counted, payload)?;
-        if on_device {
+        self.rust_limits("a message")?.check(header.len(), counted, totals.payload)?;
+        if totals.has_device {
             self.check_device_route()?;
         }
 
-        let number = if has_bulk { self.transfers.fetch_add(1, Ordering::Relaxed) } else { 0 };
+        let number =
+            if totals.has_bulk { self.transfers.fetch_add(1, Ordering::Relaxed) } else { 0 };
         let bulk = self.route.bulk(number, !self.resources.config.packing);
-        let transfer = has_bulk.then(|| self.prepare(bulk, &entries, area)).transpose()?;
-        let encode = |out: &mut Vec<u8>| {
-            record.encode(out);
+        let transfer = totals.has_bulk.then(|| self.prepare(bulk, entries, area)).transpose()?;
+        let charge = credit::charge(header.len() + totals.inline, entries.len(), totals.has_bulk);
+        self.commit(Commit { lane, charge, totals }, |out| {
+            match to {
+                Source::Tag(tag) => Record::TagParcel { tag, parcel: &[] }.encode(out),
+                Source::Channel(channel) => Record::Message { channel, parcel: &[] }.encode(out),
+            }
             let inline =
                 entries.iter().zip(frames).filter(|(entry, _)| entry.route == Route::Inline);
             let inline = inline.filter_map(|(_, frame)| Some(&frame.as_host()?[..]));
-            Parcel::encode(out, bulk, &entries, loans.iter().map(|loan| loan.note), header, inline)
-        };
-        let count = |session: &mut Session| {
-            session.stats.sent.count(entries.iter().map(|entry| entry.info()));
-            session.stats.lent_bytes += lent;
-            session.sending += usize::from(has_bulk);
-        };
-        self.commit(
-            lane,
-            credit::charge(header.len() + inline, entries.len(), has_bulk),
-            encode,
-            count,
-        )
+            Parcel::encode(out, bulk, entries, loans.iter().map(|loan| loan.note), header, inline)
+        })
         .await?;
-        loans.into_iter().for_each(Loan::sent);
+        loans.drain(..).for_each(Loan::sent);
         match transfer {
-            Some(transfer) => self.send_bulk(*transfer).await,
+            Some(transfer) => self.send_bulk(transfer).await,
             None => Ok(()),
         }
     }
@@ -241,7 +255,7 @@ impl Connection {
     /// Starts a committed transfer at the call, and returns a future that observes it.
     pub(super) fn send_bulk(
         self: &Arc<Self>,
-        transfer: Transfer,
+        transfer: Box<Transfer>,
     ) -> impl Future<Output = Result<()>> {
         let connection = self.clone();
         let mut job = self.engine.spawn(async move { transfer.run(&connection).await });
@@ -275,20 +289,15 @@ impl Connection {
 
     /// Waits for credit, and then queues the record that `encode` appends.
     #[inline]
-    async fn commit(
+    fn commit(
         &self,
-        lane: u32,
-        charge: usize,
-        mut encode: impl FnMut(&mut Vec<u8>) -> usize,
-        mut count: impl FnMut(&mut Session),
-    ) -> Result<()> {
+        commit: Commit,
+        encode: impl Fn(&mut Vec<u8>) -> usize,
+    ) -> impl Future<Output = Result<()>> {
         let mut blocked = None;
-        self.wait(Place::Credit(lane), |session, io, ahead| {
-            let committed =
-                session.try_commit(io, lane, charge, ahead, &mut blocked, &mut encode)?;
-            Some(committed.map(|()| count(session)))
+        self.wait(Place::Credit(commit.lane), move |session, io, ahead| {
+            session.try_commit(io, commit, ahead, &mut blocked, &encode)
         })
-        .await
     }
 
     /// Sends some of `bytes` as a message with one inline frame, and says how much.
@@ -314,18 +323,18 @@ impl Connection {
                 [bytes].into_iter(),
             )
         };
-        let charge = credit::charge(bytes.len(), 1, false);
+        let totals = Totals { payload: bytes.len(), ..Totals::default() };
+        let commit =
+            Commit { lane: channel, charge: credit::charge(bytes.len(), 1, false), totals };
         self.poll_wait(
             cx,
             Place::Credit(channel),
             Patience::Glance,
             &mut write.ticket,
             |session, io, ahead| {
-                let committed =
-                    session.try_commit(io, channel, charge, ahead, &mut write.blocked, encode)?;
                 Some(
-                    committed
-                        .map(|()| session.stats.sent.count([entry.info()]))
+                    session
+                        .try_commit(io, commit, ahead, &mut write.blocked, encode)?
                         .map(|()| bytes.len()),
                 )
             },
@@ -344,14 +353,21 @@ pub(crate) struct Write {
     blocked: Option<Instant>,
 }
 
+/// What sending one record adds to the session's accounts.
+#[derive(Clone, Copy)]
+struct Commit {
+    lane: u32,
+    charge: usize,
+    totals: Totals,
+}
+
 impl Session {
     /// `None` if the sender must wait, which it has then done since `blocked`.
-    #[inline]
+    #[inline(always)]
     fn try_commit(
         &mut self,
         io: &mut Io<'_>,
-        lane: u32,
-        charge: usize,
+        Commit { lane, charge, totals }: Commit,
         ahead: usize,
         blocked: &mut Option<Instant>,
         encode: impl FnOnce(&mut Vec<u8>) -> usize,
@@ -365,6 +381,9 @@ impl Session {
             }
             (Ok(true), Some(worker)) => {
                 self.outbox.send(worker, encode);
+                self.sending += usize::from(totals.has_bulk);
+                self.stats.sent.count(&totals);
+                self.stats.lent_bytes += totals.lent as u64;
                 if let Some(since) = blocked.take() {
                     self.stats.credit_wait += since.elapsed();
                 }

@@ -144,7 +144,7 @@ impl Session {
     }
 
     /// Queues what has arrived, or drops it if nobody will read it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver(&mut self, source: Source, charge: usize, body: Body, later: &mut Later) {
         self.arrivals += 1;
         let delivery = Delivery { order: self.arrivals, charge, body };
@@ -172,6 +172,12 @@ impl Session {
         let deliveries = &mut self.inbox(source)?.deliveries;
         let mut delivery =
             if ahead == 0 { deliveries.pop_front() } else { deliveries.remove(ahead) }?;
+        self.taken(source, std::mem::take(&mut delivery.charge));
+        Some(delivery)
+    }
+
+    #[inline]
+    pub(super) fn taken(&mut self, source: Source, charge: usize) {
         let lane = match source {
             Source::Tag(tag) => {
                 self.tags.tidy(tag);
@@ -179,8 +185,7 @@ impl Session {
             }
             Source::Channel(id) => id,
         };
-        self.credit(lane, std::mem::take(&mut delivery.charge));
-        Some(delivery)
+        self.credit(lane, charge);
     }
 
     pub(super) fn put_back(&mut self, source: Source, delivery: Delivery, later: &mut Later) {

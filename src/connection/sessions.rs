@@ -1,6 +1,7 @@
 //! The sessions on one worker.
 
 use rustc_hash::FxHashMap;
+use slab::Slab;
 
 use super::session::{Io, Session};
 use crate::protocol::record::Prefix;
@@ -8,24 +9,30 @@ use crate::ucp::{Core, Dispatch, Later, Worker};
 
 #[derive(Default)]
 pub(crate) struct Sessions {
-    by_id: FxHashMap<u32, Box<Session>>,
+    all: Slab<Box<Session>>,
+    /// The key in `all` for each connection id.
+    keys: FxHashMap<u32, usize>,
     /// Those with records to send once the worker's turn is over.
-    replying: Vec<u32>,
+    replying: Vec<usize>,
     /// Those with Python peers, whose messages arrive without notice.
-    python: Vec<u32>,
+    python: Vec<usize>,
     /// How many tasks are asleep until something arrives.
     sleepers: usize,
 }
 
 impl Sessions {
-    pub(super) fn insert(core: &mut Core<Self>, id: u32, session: Session) {
-        core.state.python.extend(session.python.is_some().then_some(id));
-        core.state.by_id.insert(id, Box::new(session));
+    /// Returns the session's key.
+    pub(super) fn insert(&mut self, id: u32, session: Session) -> usize {
+        let key = self.all.vacant_key();
+        self.python.extend(session.python.is_some().then_some(key));
+        self.keys.insert(id, key);
+        self.all.insert(Box::new(session))
     }
 
     pub(super) fn remove(core: &mut Core<Self>, id: u32) {
-        core.state.python.retain(|&other| other != id);
-        let Some(session) = core.state.by_id.remove(&id) else { return };
+        let Some(key) = core.state.keys.remove(&id) else { return };
+        core.state.python.retain(|&other| other != key);
+        let session = core.state.all.remove(key);
         if let (Some(python), Some(worker)) = (&session.python, &mut core.worker) {
             python.discard_unread(worker);
         }
@@ -33,14 +40,13 @@ impl Sessions {
     }
 
     /// Runs `action`, and then sends the records that it queued.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with<T>(
         core: &mut Core<Self>,
-        id: u32,
+        key: usize,
         action: impl FnOnce(&mut Session, &mut Io<'_>) -> T,
     ) -> T {
-        let session =
-            core.state.by_id.get_mut(&id).expect("a session lives as long as its connection");
+        let session = &mut core.state.all[key];
         let mut io = Io {
             worker: core.worker.as_mut(),
             later: &mut core.later,
@@ -57,22 +63,23 @@ impl Dispatch for Sessions {
     fn record(&mut self, bytes: &[u8], later: &mut Later) {
         // What names no session is left over from a closed one, or is not ours.
         let Ok((prefix, record)) = Prefix::decode(bytes) else { return };
-        let Some(session) = self.by_id.get_mut(&prefix.connection) else { return };
+        let Some(&key) = self.keys.get(&prefix.connection) else { return };
+        let session = &mut self.all[key];
         session.arrive(prefix.sequence, record, later);
         if session.outbox.has_queued() {
-            self.replying.push(prefix.connection);
+            self.replying.push(key);
         }
     }
 
     #[inline]
     fn after_progress(&mut self, worker: &mut Worker, later: &mut Later) {
-        while let Some(id) = self.replying.pop() {
-            if let Some(session) = self.by_id.get_mut(&id) {
+        while let Some(key) = self.replying.pop() {
+            if let Some(session) = self.all.get_mut(key) {
                 session.outbox.flush(Some(worker));
             }
         }
-        for id in &self.python {
-            self.by_id[id].look_for_python(worker, later);
+        for &key in &self.python {
+            self.all[key].look_for_python(worker, later);
         }
     }
 
@@ -81,7 +88,7 @@ impl Dispatch for Sessions {
     }
 
     fn stopped(&mut self, later: &mut Later) {
-        for session in self.by_id.values_mut() {
+        for (_, session) in &mut self.all {
             session.torn_down = true;
             session.fail(super::shutdown(), later);
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{FrameInfo, MemoryKind};
+use crate::protocol::parcel::Totals;
 
 /// What an [`Endpoint`](crate::Endpoint) has done so far, on all its channels and tags.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,18 +38,10 @@ pub struct Traffic {
 
 impl Traffic {
     #[inline]
-    pub(super) fn count(&mut self, frames: impl IntoIterator<Item = FrameInfo>) {
-        let mut messages = &mut self.host_messages;
-        for frame in frames {
-            let bytes = match frame.kind() {
-                MemoryKind::Host => &mut self.host_bytes,
-                MemoryKind::Device => {
-                    messages = &mut self.device_messages;
-                    &mut self.device_bytes
-                }
-            };
-            *bytes = bytes.wrapping_add(frame.len() as u64);
-        }
-        *messages += 1;
+    pub(super) fn count(&mut self, totals: &Totals) {
+        self.host_bytes = self.host_bytes.wrapping_add((totals.payload - totals.on_device) as u64);
+        self.device_bytes = self.device_bytes.wrapping_add(totals.on_device as u64);
+        self.host_messages += u64::from(!totals.has_device);
+        self.device_messages += u64::from(totals.has_device);
     }
 }

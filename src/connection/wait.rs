@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, Waker};
 
 use super::Connection;
 use super::session::{Io, Session};
@@ -52,6 +52,7 @@ pub(crate) struct Ticket(Option<u64>);
 pub(super) struct Line(VecDeque<(u64, Waker)>);
 
 impl Line {
+    #[inline]
     pub(super) fn len(&self) -> usize {
         self.0.len()
     }
@@ -91,13 +92,13 @@ impl Connection {
         place: Place,
         mut check: impl FnMut(&mut Session, &mut Io<'_>, usize) -> Option<T>,
     ) -> T {
-        let mut waiter = Waiter { connection: self, place, ticket: Ticket::default() };
+        let mut waiter = Waiter::new(self, place);
         let patience = if place.is_urgent() { Patience::Spin } else { Patience::Sleep };
         poll_fn(|cx| self.poll_wait(cx, place, patience, &mut waiter.ticket, &mut check)).await
     }
 
     /// A caller that gives up while this is pending must [`leave`](Self::leave).
-    #[inline]
+    #[inline(always)]
     pub(super) fn poll_wait<T>(
         &self,
         cx: &mut Context<'_>,
@@ -106,27 +107,23 @@ impl Connection {
         ticket: &mut Ticket,
         mut check: impl FnMut(&mut Session, &mut Io<'_>, usize) -> Option<T>,
     ) -> Poll<T> {
-        // A task that must yield takes its ticket first, so that nobody overtakes it.
-        let paced = ticket.0.is_none() && place.is_urgent();
-        if paced && pace::poll_proceed(cx).is_pending() {
-            Sessions::with(&mut self.engine.lock(), self.id, |session, io| {
-                sleep(session, io, place, ticket, cx.waker())
-            });
+        if ticket.0.is_none() && place.is_urgent() && pace::poll_proceed(cx).is_pending() {
+            // A task that must yield takes its ticket first, so that nobody overtakes it.
+            self.with(|session, io| sleep(session, io, place, ticket, cx.waker()));
             return Poll::Pending;
         }
-        let value = ready!(self.engine.poll_until(cx, patience, |core, waker| {
-            Sessions::with(core, self.id, |session, io| {
-                let position = session.position(place, ticket);
-                let value = check(session, io, position);
+        self.engine.poll_until(cx, patience, |core, waker| {
+            Sessions::with(core, self.key, |session, io| {
+                let ahead = if *io.sleepers == 0 { 0 } else { session.position(place, ticket) };
+                let value = check(session, io, ahead);
                 match (&value, waker) {
-                    (Some(_), _) => leave(session, io, place, ticket),
+                    (Some(_), _) if ticket.0.is_some() => leave(session, io, place, ticket),
                     (None, Some(waker)) => sleep(session, io, place, ticket, waker),
-                    (None, None) => {}
+                    _ => {}
                 }
                 value
             })
-        }));
-        Poll::Ready(value)
+        })
     }
 
     #[inline]
@@ -148,11 +145,7 @@ fn sleep(session: &mut Session, io: &mut Io<'_>, place: Place, ticket: &mut Tick
     }
 }
 
-#[inline]
 fn leave(session: &mut Session, io: &mut Io<'_>, place: Place, ticket: &mut Ticket) {
-    if ticket.0.is_none() {
-        return;
-    }
     *io.sleepers -= usize::from(place.is_urgent());
     if let Some(line) = session.line(place) {
         line.0.remove(line.position(ticket));
@@ -161,10 +154,18 @@ fn leave(session: &mut Session, io: &mut Io<'_>, place: Place, ticket: &mut Tick
     session.left(place, io);
 }
 
-struct Waiter<'a> {
+/// Leaves the line when dropped.
+pub(super) struct Waiter<'a> {
     connection: &'a Connection,
     place: Place,
-    ticket: Ticket,
+    pub(super) ticket: Ticket,
+}
+
+impl<'a> Waiter<'a> {
+    #[inline]
+    pub(super) fn new(connection: &'a Connection, place: Place) -> Self {
+        Self { connection, place, ticket: Ticket::default() }
+    }
 }
 
 impl Drop for Waiter<'_> {

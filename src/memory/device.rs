@@ -199,8 +199,6 @@ impl DeviceFrame {
         Self { span: self.span.slice(range), memory: self.memory.clone() }
     }
 
-    
-
     /// The unfinished work that a new reader, or a new writer, must wait for.
     pub(super) fn pending(&self, to_write: bool) -> Vec<Event> {
         let mut work = self.memory.work.lock();

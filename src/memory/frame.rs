@@ -17,6 +17,7 @@ pub enum Frame {
 
 impl Frame {
     /// The size in bytes.
+    #[inline]
     pub fn len(&self) -> usize {
         match self {
             Self::Host(bytes) => bytes.len(),
@@ -30,6 +31,7 @@ impl Frame {
     }
 
     /// Where the bytes are.
+    #[inline]
     pub fn kind(&self) -> MemoryKind {
         match self {
             Self::Host(_) => MemoryKind::Host,
@@ -38,6 +40,7 @@ impl Frame {
     }
 
     /// The bytes, if they are on the host.
+    #[inline]
     pub fn as_host(&self) -> Option<&Bytes> {
         if let Self::Host(bytes) = self { Some(bytes) } else { None }
     }
@@ -111,6 +114,7 @@ impl FrameInfo {
     }
 
     /// The size in bytes.
+    #[inline]
     pub fn len(&self) -> usize {
         self.len
     }
@@ -121,6 +125,7 @@ impl FrameInfo {
     }
 
     /// Where the sender holds it.
+    #[inline]
     pub fn kind(&self) -> MemoryKind {
         self.kind
     }

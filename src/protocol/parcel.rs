@@ -3,6 +3,7 @@
 use bytes::{Buf, BufMut};
 use smallvec::SmallVec;
 
+use super::limits::LARGEST_MESSAGE;
 use super::{FileId, LoanNote, Malformed, size, take};
 use crate::{FrameInfo, MemoryKind};
 
@@ -19,6 +20,7 @@ const STAGED: u8 = 1;
 const SEPARATE: u8 = 2;
 
 /// Where frames start within the inline bytes and within a pack.
+#[inline]
 pub fn alignment(kind: MemoryKind) -> usize {
     if kind == MemoryKind::Host { 64 } else { 256 }
 }
@@ -46,8 +48,47 @@ pub struct Entry {
 }
 
 impl Entry {
+    #[inline]
     pub fn info(self) -> FrameInfo {
         FrameInfo::new(self.len, self.kind)
+    }
+}
+
+/// Sums over a parcel's entries. They saturate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    /// The bytes in all frames, in those on a device, and in those that are lent.
+    pub payload: usize,
+    pub on_device: usize,
+    pub lent: usize,
+    /// The inline frames, with their padding.
+    pub inline: usize,
+    pub has_device: bool,
+    pub has_bulk: bool,
+}
+
+impl Totals {
+    /// The totals of frames that each travel alone.
+    pub fn of(frames: &[FrameInfo]) -> Self {
+        let mut totals = Self::default();
+        for frame in frames {
+            totals.add(Entry { len: frame.len(), kind: frame.kind(), route: Route::Alone });
+        }
+        totals
+    }
+
+    #[inline]
+    pub fn add(&mut self, Entry { len, kind, route }: Entry) {
+        self.payload = self.payload.saturating_add(len);
+        if kind == MemoryKind::Device {
+            (self.has_device, self.on_device) = (true, self.on_device.saturating_add(len));
+        }
+        match route {
+            Route::Inline if len == 0 => {}
+            Route::Inline => self.inline = inline_offset(self.inline) + len,
+            Route::Lent => self.lent = self.lent.saturating_add(len),
+            Route::Alone | Route::NewPack | Route::Packed => self.has_bulk = true,
+        }
     }
 }
 
@@ -74,9 +115,7 @@ pub struct Parcel<'a> {
     /// The header, then the inline frames, each aligned from the end of the header.
     pub contents: &'a [u8],
     pub header_len: usize,
-    /// The frames' total size.
-    pub payload: usize,
-    pub has_bulk: bool,
+    pub totals: Totals,
 }
 
 impl<'a> Parcel<'a> {
@@ -89,11 +128,11 @@ impl<'a> Parcel<'a> {
         header: &[u8],
         inline: impl Iterator<Item = &'b [u8]>,
     ) -> usize {
-        out.put_u32_le(bulk.transfer);
+        out.extend_from_slice(&bulk.transfer.to_le_bytes());
         let flags = (u8::from(bulk.staged) * STAGED) | (u8::from(bulk.separate) * SEPARATE);
         out.extend_from_slice(&[bulk.host_chunk, bulk.device_chunk, flags]);
-        out.put_u32_le(header.len() as u32);
-        out.put_u32_le(entries.len() as u32);
+        out.extend_from_slice(&(header.len() as u32).to_le_bytes());
+        out.extend_from_slice(&(entries.len() as u32).to_le_bytes());
         for entry in entries {
             let kind = if entry.kind == MemoryKind::Host { 0 } else { DEVICE };
             out.extend_from_slice(
@@ -128,33 +167,32 @@ impl<'a> Parcel<'a> {
         let frames = bytes.try_get_u32_le()? as usize;
         let table = take(&mut bytes, frames.saturating_mul(8))?.as_chunks().0;
 
-        let (mut payload, mut inline, mut loans, mut has_bulk) = (0, 0, 0, false);
-        let mut packs = [false; 2];
+        let (mut totals, mut loans, mut packs) = (Totals::default(), 0, [false; 2]);
         for word in table {
-            let Entry { len, kind, route } =
-                entry(word).ok_or(Malformed("a frame's route is unknown"))?;
-            payload += len;
-            let pack = &mut packs[usize::from(kind == MemoryKind::Device)];
-            match (route, kind) {
-                _ if payload > super::limits::LARGEST_MESSAGE => {
+            let entry = entry(word).ok_or(Malformed("a frame's route is unknown"))?;
+            totals.add(entry);
+            let pack = &mut packs[usize::from(entry.kind == MemoryKind::Device)];
+            match (entry.route, entry.kind, entry.len) {
+                _ if totals.payload > LARGEST_MESSAGE => {
                     return Err(Malformed("a message is too large"));
                 }
-                (Route::Inline, _) if len == 0 => {}
-                (Route::Inline, MemoryKind::Host) => inline = inline_offset(inline) + len,
-                (Route::Lent, MemoryKind::Host) => loans += 1,
-                (Route::Alone, _) if len > 0 => has_bulk = true,
-                (Route::NewPack, _) if len > 0 => (has_bulk, *pack) = (true, true),
-                (Route::Packed, _) if len > 0 && *pack => {}
+                (Route::Inline, MemoryKind::Host, _)
+                | (Route::Inline, _, 0)
+                | (Route::Alone, _, 1..) => {}
+                (Route::Lent, MemoryKind::Host, _) => loans += 1,
+                (Route::NewPack, _, 1..) => *pack = true,
+                (Route::Packed, _, 1..) if *pack => {}
                 _ => return Err(Malformed("a frame cannot take its route")),
             }
         }
         let notes = take(&mut bytes, loans * NOTE_LEN)?.as_chunks().0;
-        if bytes.len() != header_len + inline {
+        if bytes.len() != header_len + totals.inline {
             return Err(Malformed("a parcel's contents do not match its table"));
         }
-        Ok(Self { bulk, table, notes, contents: bytes, header_len, payload, has_bulk })
+        Ok(Self { bulk, table, notes, contents: bytes, header_len, totals })
     }
 
+    #[inline]
     pub fn entries(&self) -> impl ExactSizeIterator<Item = Entry> + use<'a> {
         self.table.iter().map(|word| entry(word).expect("`decode` checked the table"))
     }
@@ -172,8 +210,8 @@ impl<'a> Parcel<'a> {
 
 #[inline]
 fn entry(word: &[u8; 8]) -> Option<Entry> {
-    const ROUTES: [Route; 5] =
-        [Route::Inline, Route::Lent, Route::Alone, Route::NewPack, Route::Packed];
+    const ROUTES: &[Route] =
+        &[Route::Inline, Route::Lent, Route::Alone, Route::NewPack, Route::Packed];
     let word = u64::from_le_bytes(*word);
     let kind = if word & DEVICE == 0 { MemoryKind::Host } else { MemoryKind::Device };
     Some(Entry { len: size(word >> 8), kind, route: *ROUTES.get((word & 0x7f) as usize)? })

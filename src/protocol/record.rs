@@ -1,6 +1,6 @@
 //! Records: everything between Rust peers but bulk data.
 
-use bytes::{Buf, BufMut};
+use bytes::Buf;
 
 use super::Malformed;
 
@@ -97,36 +97,40 @@ impl<'a> Record<'a> {
     /// The most that a [`First`](Self::First) adds to its bytes, with the prefix.
     pub const FRAGMENT_OVERHEAD: usize = Prefix::LEN + 6;
 
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) {
-        let mut put = |kind: u8, fields: &[&[u8]]| {
-            out.put_u8(kind);
-            fields.iter().for_each(|field| out.extend_from_slice(field));
-        };
-        let mut ending = |kind, channel: u32, reason: Option<&str>| {
-            let text = reason.unwrap_or_default().as_bytes();
-            put(kind, &[&channel.to_le_bytes(), &[reason.is_some().into()], text]);
-        };
+        // A macro, so that each field's length is known where it is copied.
+        macro_rules! put {
+            ($kind:literal $(, $field:expr)*) => {{
+                out.push($kind);
+                $(out.extend_from_slice($field);)*
+            }};
+        }
+        let text = |reason: Option<&'a str>| reason.unwrap_or_default().as_bytes();
         match *self {
-            Self::End { channel, reason } => ending(7, channel, reason),
-            Self::Stop { channel, reason } => ending(8, channel, reason),
-            Self::Tag { tag, payload } => put(1, &[&tag.to_le_bytes(), payload]),
-            Self::TagParcel { tag, parcel } => put(2, &[&tag.to_le_bytes(), parcel]),
-            Self::Message { channel, parcel } => put(3, &[&channel.to_le_bytes(), parcel]),
-            Self::Open { channel, header } => put(4, &[&channel.to_le_bytes(), header]),
-            Self::Credit { lane, window, connection } => {
-                put(5, &[&lane.to_le_bytes(), &window.to_le_bytes(), &connection.to_le_bytes()]);
+            Self::End { channel, reason } => {
+                put!(7, &channel.to_le_bytes(), &[reason.is_some().into()], text(reason))
             }
-            Self::Blocked { lane } => put(6, &[&lane.to_le_bytes()]),
-            Self::Goodbye => put(9, &[]),
-            Self::Settled { complete } => put(10, &[&[complete.into()]]),
-            Self::Abort => put(11, &[]),
-            Self::First { len, align, bytes } => put(12, &[&len.to_le_bytes(), &[align], bytes]),
-            Self::More { bytes } => put(13, &[bytes]),
+            Self::Stop { channel, reason } => {
+                put!(8, &channel.to_le_bytes(), &[reason.is_some().into()], text(reason))
+            }
+            Self::Tag { tag, payload } => put!(1, &tag.to_le_bytes(), payload),
+            Self::TagParcel { tag, parcel } => put!(2, &tag.to_le_bytes(), parcel),
+            Self::Message { channel, parcel } => put!(3, &channel.to_le_bytes(), parcel),
+            Self::Open { channel, header } => put!(4, &channel.to_le_bytes(), header),
+            Self::Credit { lane, window, connection } => {
+                put!(5, &lane.to_le_bytes(), &window.to_le_bytes(), &connection.to_le_bytes());
+            }
+            Self::Blocked { lane } => put!(6, &lane.to_le_bytes()),
+            Self::Goodbye => put!(9),
+            Self::Settled { complete } => put!(10, &[complete.into()]),
+            Self::Abort => put!(11),
+            Self::First { len, align, bytes } => put!(12, &len.to_le_bytes(), &[align], bytes),
+            Self::More { bytes } => put!(13, bytes),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn decode(mut bytes: &'a [u8]) -> Result<Self, Malformed> {
         Ok(match bytes.try_get_u8()? {
             1 => Self::Tag { tag: bytes.try_get_u64_le()?, payload: bytes },

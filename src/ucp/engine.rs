@@ -25,7 +25,6 @@ use super::request::Completion;
 use super::{Request, Status, Worker};
 use crate::{Result, error, pace};
 
-
 /// After this many spins in a row were wasted, 2 to this power waits go by between spins.
 const MOST_MISSES: u32 = 6;
 
@@ -101,6 +100,13 @@ pub(crate) enum Patience {
     Sleep,
 }
 
+/// How far a wait has come within one poll.
+enum Phase {
+    Fresh,
+    Turning { spins: bool, since: Option<Instant> },
+    Asleep,
+}
+
 impl<D: Dispatch> Engine<D> {
     /// `burst` is the number of idle turns between looks at the clock and at other threads.
     ///
@@ -108,8 +114,8 @@ impl<D: Dispatch> Engine<D> {
     pub(crate) fn start(
         mut worker: Worker,
         runtime: &Handle,
- spin: Duration,
- burst: u32,
+        spin: Duration,
+        burst: u32,
     ) -> Result<(Arc<Self>, tokio::task::JoinHandle<()>)> {
         let descriptor = worker.descriptor().map_err(|cause| {
             error!(Other, "cannot wait on a UCX worker: {cause}; check the limit on open files")
@@ -152,7 +158,7 @@ impl<D: Dispatch> Engine<D> {
 
     /// Polls `check` until it gives a value. If it is given a waker and gives none, it must see to
     /// it that the waker is woken when it might.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_until<T>(
         &self,
         cx: &mut Context<'_>,
@@ -160,43 +166,60 @@ impl<D: Dispatch> Engine<D> {
         mut check: impl FnMut(&mut Core<D>, Option<&Waker>) -> Option<T>,
     ) -> Poll<T> {
         let mut core = self.lock();
-        let sleeps = patience == Patience::Sleep || core.spinning;
-        if let Some(value) = check(&mut core, sleeps.then_some(cx.waker())) {
-            return Poll::Ready(value);
-        }
-        if sleeps {
-            return Poll::Pending;
-        }
-        let spins = patience == Patience::Spin && core.skips == 0;
-        core.skips = core.skips.saturating_sub(1);
-        core.spinning = true;
-        let mut start = None;
-        let value = loop {
-            let busy = if spins { core.burst() } else { core.turn() };
-            core.changed |= busy;
-            if let Some(value) = check(&mut core, None) {
-                core.spun = true;
-                if spins {
-                    (core.misses, core.skips) = (0, 0);
+        let mut phase =
+            if patience == Patience::Sleep || core.spinning { Phase::Asleep } else { Phase::Fresh };
+        loop {
+            let value = check(&mut core, matches!(phase, Phase::Asleep).then_some(cx.waker()));
+            match (value, &phase) {
+                (Some(value), Phase::Turning { spins, .. }) => {
+                    (core.spinning, core.spun) = (false, true);
+                    if *spins {
+                        (core.misses, core.skips) = (0, 0);
+                    }
+                    return Poll::Ready(value);
                 }
-                break Some(value);
+                (Some(value), _) => return Poll::Ready(value),
+                (None, Phase::Asleep) => return Poll::Pending,
+                (None, _) => core = self.wait_a_little(core, patience, &mut phase),
             }
+        }
+    }
+
+    /// Progresses the worker for a waiter, or decides that it had better sleep.
+    fn wait_a_little<'a>(
+        &'a self,
+        mut core: Guard<'a, D>,
+        patience: Patience,
+        phase: &mut Phase,
+    ) -> Guard<'a, D> {
+        if let Phase::Turning { spins, since } = phase {
             let now = Instant::now();
-            let spent = spins && now - *start.get_or_insert(now) >= self.spin;
+            let spent = *spins && now - *since.get_or_insert(now) >= self.spin;
             if spent {
                 core.skips = (1 << core.misses) - 1;
                 core.misses = MOST_MISSES.min(core.misses + 1);
             }
             // A task that has just been woken may need this thread.
-            if spent || !spins || core.later.wakes_a_task() {
+            if spent || !*spins || core.later.wakes_a_task() {
                 pace::yielded();
                 core.changed |= core.driver != Mode::Armed;
-                break check(&mut core, Some(cx.waker()));
+                (core.spinning, *phase) = (false, Phase::Asleep);
+                return core;
             }
+            let ran = !core.jobs.is_empty() || core.has_completions();
             core = self.run_jobs(core);
-        };
-        core.spinning = false;
-        value.map_or(Poll::Pending, Poll::Ready)
+            if ran {
+                core.changed |= core.turn();
+                return core;
+            }
+        } else {
+            let spins = patience == Patience::Spin && core.skips == 0 && !self.spin.is_zero();
+            core.skips = core.skips.saturating_sub(1);
+            (core.spinning, *phase) = (true, Phase::Turning { spins, since: None });
+        }
+        let spins = matches!(phase, Phase::Turning { spins: true, .. });
+        core.changed |= if spins { core.burst() } else { core.turn() };
+        core
     }
 
     /// Releases the lock, which runs what was put off, and polls the jobs that are due.
@@ -303,6 +326,11 @@ impl<D: Dispatch> Core<D> {
             || self.worker.as_ref().is_some_and(Worker::has_requests)
     }
 
+    #[inline]
+    fn has_completions(&self) -> bool {
+        self.worker.as_ref().is_some_and(|worker| !worker.completions.is_empty())
+    }
+
     /// Whether the driver must be woken for what was done under the lock.
     #[inline]
     fn calls_driver(&mut self) -> bool {
@@ -352,8 +380,12 @@ impl<D: Dispatch> Drop for Guard<'_, D> {
         // SAFETY: the field is not used again.
         let mut core = unsafe { ManuallyDrop::take(&mut self.core) };
         let kick = core.calls_driver();
-        let completed = core.worker.as_ref().is_some_and(|worker| !worker.completions.is_empty());
-        if kick || completed || core.later.wakes_a_task() || !core.later.garbage.is_empty() {
+
+        if kick
+            || core.has_completions()
+            || core.later.wakes_a_task()
+            || !core.later.garbage.is_empty()
+        {
             self.engine.unlock_and_run(core, kick);
         }
     }
