@@ -3,14 +3,15 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use futures::future::BoxFuture;
 use futures::{Sink, Stream};
 use parking_lot::Mutex;
 use serde::Deserialize;
+use tokio::task::JoinHandle;
 
-use crate::connection::Connection;
+use crate::connection::{Connection, shutdown};
 use crate::endpoint::Shared;
 use crate::{ByteStream, Error, ErrorKind, Incoming, Message, Result};
 
@@ -30,7 +31,7 @@ impl Channel {
         let half = |reading| Arc::new(Half { connection: connection.clone(), id, reading });
         Self {
             header,
-            sender: ChannelSender { sending: Mutex::default(), half: half(false) },
+            sender: ChannelSender { sending: None, half: half(false) },
             receiver: ChannelReceiver {
                 receiving: Mutex::default(),
                 half: half(true),
@@ -109,14 +110,15 @@ impl Drop for Half {
     }
 }
 
-/// The operation that a `Sink` or `Stream` has under way. The lock only makes it `Sync`.
+/// The operation that a `Stream` has under way. The lock only makes it `Sync`.
 type UnderWay<T> = Mutex<Option<BoxFuture<'static, Result<T>>>>;
 
 /// The sending direction of a [`Channel`]. Dropping the last clone finishes it.
 ///
-/// As a [`Sink`] it sends one message at a time, and closing it finishes the channel.
+/// As a [`Sink`] it sends one message at a time, and closing it finishes the channel. A message that
+/// the sink has taken is sent even if you stop flushing.
 pub struct ChannelSender {
-    sending: UnderWay<()>,
+    sending: Option<JoinHandle<Result<()>>>,
     half: Arc<Half>,
 }
 
@@ -159,7 +161,7 @@ impl ChannelSender {
 
 impl Clone for ChannelSender {
     fn clone(&self) -> Self {
-        Self { sending: Mutex::default(), half: self.half.clone() }
+        Self { sending: None, half: self.half.clone() }
     }
 }
 
@@ -172,17 +174,21 @@ impl Sink<Message> for ChannelSender {
 
     fn start_send(mut self: Pin<&mut Self>, message: Message) -> Result<()> {
         let half = self.half.clone();
-        *self.sending.get_mut() =
-            Some(Box::pin(async move { half.connection.send_message(half.id, message).await }));
+        let mut send =
+            Box::pin(async move { half.connection.send_message(half.id, message).await });
+        if let Poll::Ready(sent) = send.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            return sent;
+        }
+        // It has a place in line now, and would hold up other senders if nobody flushed it.
+        self.sending = Some(self.half.connection.resources.runtime.spawn(send));
         Ok(())
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let sending = self.sending.get_mut();
-        let Some(send) = sending else { return Poll::Ready(Ok(())) };
-        let sent = ready!(send.as_mut().poll(cx));
-        *sending = None;
-        Poll::Ready(sent)
+        let Some(send) = &mut self.sending else { return Poll::Ready(Ok(())) };
+        let sent = ready!(Pin::new(send).poll(cx));
+        self.sending = None;
+        Poll::Ready(sent.unwrap_or_else(|_| Err(shutdown())))
     }
 
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {

@@ -32,9 +32,11 @@ pub(super) struct Intake {
 impl Session {
     #[inline]
     pub(super) fn arrive(&mut self, sequence: u8, record: &[u8], later: &mut Later) {
-        if self.failure.is_none()
-            && let Err(error) = self.assemble(sequence, record, later)
-        {
+        if self.failure.is_some() {
+            // Both sides may have aborted, and each waits to hear from the other.
+            self.got_abort |= Record::decode(record) == Ok(Record::Abort);
+            self.watchers.wake_all(later);
+        } else if let Err(error) = self.assemble(sequence, record, later) {
             self.fail(error, later);
         }
     }
@@ -111,7 +113,7 @@ impl Session {
                     window,
                     connection,
                 )?;
-                for lane in self.crowded_out.drain(..).chain([lane]) {
+                for lane in self.crowded_out.drain().chain([lane]) {
                     if let Some(account) = lane_of(&mut self.tag_lane, &mut self.channels, lane) {
                         account.senders.wake(0, later);
                     }
@@ -139,7 +141,14 @@ impl Session {
                 self.watchers.wake_all(later);
             }
             Record::Abort => {
-                return Err(error!(ConnectionLost, "{} aborted the connection", self.peer_addr));
+                self.got_abort = true;
+                if !self.is_settled() {
+                    return Err(error!(
+                        ConnectionLost,
+                        "{} aborted the connection", self.peer_addr
+                    ));
+                }
+                self.finish(later);
             }
             _ => return Err(Malformed("a record is too long or out of place").into()),
         }

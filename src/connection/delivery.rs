@@ -183,8 +183,8 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
     }
 
     pub(crate) fn decline(&mut self) {
-        if let Some(body) = self.body.take() {
-            self.connection.with(|session, io| session.decline(body, io.later));
+        if let Some(offer) = self.body.take().and_then(|mut body| body.take_offer()) {
+            self.connection.decline(offer);
         }
     }
 
@@ -397,14 +397,18 @@ impl Connection {
         Ok((Transfer::new(self, Direction::Receive, offer.tag, runs)?, landings))
     }
 
-    /// Receives none of `offer`, which releases its sender.
     pub(super) fn decline(self: &Arc<Self>, offer: Offer) {
+        if self.with(|session, _| session.start_receiving()).is_ok() {
+            self.receive_nothing(offer);
+        }
+    }
+
+    /// Releases the sender of `offer`, which the session already counts as being received.
+    pub(super) fn receive_nothing(self: &Arc<Self>, offer: Offer) {
         let nowhere =
             |segment: &Segment| Run::new(Layout::new(segment.len, []), segment.kind, offer.bulk);
         let runs = offer.segments.iter().map(nowhere).collect();
-        if let Ok(transfer) = Transfer::new(self, Direction::Receive, offer.tag, runs)
-            && self.with(|session, _| session.start_receiving()).is_ok()
-        {
+        if let Ok(transfer) = Transfer::new(self, Direction::Receive, offer.tag, runs) {
             let connection = self.clone();
             self.engine.spawn(async move { transfer.run(&connection).await });
         }

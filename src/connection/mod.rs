@@ -120,16 +120,13 @@ impl Connection {
         self.with(|session, io| {
             // Python has no goodbye: its close and its death look the same.
             let python_closed = session.python.is_some() && status == Status::RESET;
-            let error = if python_closed || session.is_settled() {
-                session.delivered |= session.failure.is_none() && session.all_arrived();
-                session.closed_error()
-            } else {
-                let what = format_args!(
-                    "the connection to {peer} was lost: it died, aborted or became unreachable"
-                );
-                status.explain(ErrorKind::ConnectionLost, what, "")
-            };
-            session.fail(error, io.later)
+            if python_closed || session.is_settled() {
+                return session.finish(io.later);
+            }
+            let what = format_args!(
+                "the connection to {peer} was lost: it died, aborted or became unreachable"
+            );
+            session.fail(status.explain(ErrorKind::ConnectionLost, what, ""), io.later)
         })
     }
 

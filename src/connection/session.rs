@@ -2,6 +2,8 @@
 
 use std::net::SocketAddr;
 
+use rustc_hash::FxHashSet;
+
 use super::arrival::Intake;
 use super::channels::Channels;
 use super::delivery::{Body, Delivery, Offer};
@@ -45,7 +47,7 @@ pub(super) struct Session {
     pub(super) channels: Channels,
     pub(super) credits: Credits,
     /// Lanes whose senders wait for the connection's credit.
-    pub(super) crowded_out: Vec<u32>,
+    pub(super) crowded_out: FxHashSet<u32>,
     pub(super) probers: Line,
     pub(super) watchers: Line,
     pub(super) tickets: u64,
@@ -55,7 +57,7 @@ pub(super) struct Session {
     pub(super) sending: usize,
     pub(super) receiving: usize,
     pub(super) offered: usize,
-    /// Offers for the supervisor to decline.
+    /// Offers for the supervisor to decline. They already count as being received.
     pub(super) unwanted: Vec<Offer>,
 
     /// This side's application has asked for the close.
@@ -65,6 +67,8 @@ pub(super) struct Session {
     pub(super) sent_settled: bool,
     /// Whether the peer took all of our bulk data, once it has said.
     pub(super) got_settled: Option<bool>,
+    /// The peer has ended the connection, and starts no more GPU copies.
+    pub(super) got_abort: bool,
     /// Why the connection ended, even if gracefully.
     pub(super) failure: Option<Error>,
     /// It ended with all that we sent at the peer.
@@ -89,7 +93,7 @@ impl Session {
             tag_lane: Lane::default(),
             channels: Channels::new(listened, config.limits.channels, theirs.channels),
             credits: Credits::new(config.limits, theirs),
-            crowded_out: Vec::new(),
+            crowded_out: FxHashSet::default(),
             probers: Line::default(),
             watchers: Line::default(),
             tickets: 0,
@@ -103,6 +107,7 @@ impl Session {
             got_goodbye: false,
             sent_settled: false,
             got_settled: None,
+            got_abort: false,
             failure: None,
             delivered: false,
             torn_down: false,
@@ -123,7 +128,9 @@ impl Session {
         let Err(refusal) = self.credits.spend(window, charge) else { return Ok(true) };
         if refusal.tell_peer {
             self.outbox.queue(Record::Blocked { lane });
-            self.crowded_out.push(lane);
+        }
+        if refusal.crowded {
+            self.crowded_out.insert(lane);
         }
         Ok(false)
     }
@@ -201,17 +208,15 @@ impl Session {
         }
     }
 
-    pub(super) fn drop_unread(&mut self, lane: u32, delivery: Delivery, later: &mut Later) {
+    pub(super) fn drop_unread(&mut self, lane: u32, mut delivery: Delivery, later: &mut Later) {
         self.credit(lane, delivery.charge);
-        self.decline(delivery.body, later);
-    }
-
-    pub(super) fn decline(&mut self, mut body: Body, later: &mut Later) {
-        if let Some(offer) = body.take_offer().filter(|_| self.failure.is_none()) {
+        if let Some(offer) = delivery.body.take_offer()
+            && self.start_receiving().is_ok()
+        {
             self.unwanted.push(offer);
             self.watchers.wake_all(later);
         }
-        later.discard(body);
+        later.discard(delivery);
     }
 
     #[inline]
@@ -326,8 +331,7 @@ impl Session {
         if !self.sent_goodbye {
             return;
         }
-        let idle =
-            self.receiving == 0 && self.unwanted.is_empty() && (self.offered == 0 || self.closing);
+        let idle = self.receiving == 0 && (self.offered == 0 || self.closing);
         if self.got_goodbye
             && idle
             && !self.sent_settled
@@ -347,6 +351,12 @@ impl Session {
 
     pub(super) fn all_arrived(&self) -> bool {
         if self.python.is_some() { self.sending == 0 } else { self.got_settled == Some(true) }
+    }
+
+    /// Ends the connection in the ordinary way.
+    pub(super) fn finish(&mut self, later: &mut Later) -> Error {
+        self.delivered |= self.failure.is_none() && self.all_arrived();
+        self.fail(self.closed_error(), later)
     }
 
     #[cold]

@@ -86,7 +86,7 @@ impl Connection {
                 }
             });
             match unwanted.await {
-                Some(offer) => self.decline(offer),
+                Some(offer) => self.receive_nothing(offer),
                 None => break,
             }
         }
@@ -107,10 +107,7 @@ impl Connection {
         } else if let Err(status) = flush.await {
             self.lose(data.failure().unwrap_or(status));
         }
-        self.with(|session, io| {
-            session.delivered |= session.failure.is_none() && session.all_arrived();
-            session.fail(session.closed_error(), io.later);
-        });
+        self.with(|session, io| session.finish(io.later));
     }
 
     async fn time_the_close(&self) {
@@ -145,7 +142,10 @@ impl Connection {
             (ManuallyDrop::new(exposed), warned)
         });
         if warned {
-            lifeline.failed().await;
+            tokio::select! {
+                _ = lifeline.failed() => {}
+                () = self.wait(Place::State, |session, _, _| session.got_abort.then_some(())) => {}
+            }
         }
 
         let closed = data.close();

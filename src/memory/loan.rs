@@ -52,6 +52,7 @@ impl Ledgers {
         let (file, id, map) = create_file(LEDGER_LEN)?;
         let counters = Counters { map, file };
         let ledger = Arc::new(Ledger { counters, id, arena, cap, book: Mutex::default() });
+        ORPHANS.collect();
         self.collect();
         self.0.lock().push(ledger.clone());
         Ok(ledger)
@@ -67,6 +68,19 @@ impl Ledgers {
             ledger.collect(&mut book, &mut returned);
             !book.ended || !book.loans.is_empty()
         });
+    }
+}
+
+/// The ledgers of pools that have gone. Their loans stay pinned, since whoever shares a lent buffer's
+/// owner could otherwise take it back and write to it.
+static ORPHANS: Ledgers = Ledgers(Mutex::new(Vec::new()));
+
+impl Drop for Ledgers {
+    fn drop(&mut self) {
+        if !self.0.get_mut().is_empty() {
+            ORPHANS.0.lock().append(self.0.get_mut());
+            ORPHANS.collect();
+        }
     }
 }
 

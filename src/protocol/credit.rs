@@ -39,6 +39,8 @@ pub struct Window {
 pub struct Refusal {
     /// Credit might never come unless the peer is told.
     pub tell_peer: bool,
+    /// The connection's credit is short, and any lane's may make up for it.
+    pub crowded: bool,
 }
 
 /// The connection's account.
@@ -60,7 +62,10 @@ impl Credits {
         if lane.sent > 0 && (crowded || lane.sent + charge > self.theirs.window) {
             // The peer holds back less than a quarter of the window, which only these can need.
             let stuck = crowded || charge > self.theirs.window / 2;
-            return Err(Refusal { tell_peer: stuck && !std::mem::replace(&mut lane.asked, true) });
+            return Err(Refusal {
+                crowded,
+                tell_peer: stuck && !std::mem::replace(&mut lane.asked, true),
+            });
         }
         lane.sent += charge;
         self.total.sent += charge;

@@ -327,6 +327,11 @@ impl Worker {
         // SAFETY: the request has ended, and is freed once.
         unsafe { (self.api.ucp_request_free)(pending.raw) };
         self.abandoned -= usize::from(pending.abandoned);
+        let cut_short = outcome.is_err_and(|status| status != Status::TRUNCATED);
+        if pending.exposed && cut_short && self.endpoint(pending.endpoint).is_some() {
+            self.still_exposed
+                .extend(pending.memory.clone().map(|memory| (pending.endpoint, memory)));
+        }
         if let (Kind::Record, Err(status), Some(endpoint)) =
             (pending.kind, outcome, self.endpoint(pending.endpoint))
         {
@@ -366,7 +371,10 @@ impl Worker {
     /// The device memory of the endpoint's requests, or of all, which a peer may yet copy to or from
     /// whatever becomes of the requests. The caller decides when that has stopped.
     pub(crate) fn take_exposed(&mut self, id: Option<EndpointId>) -> Vec<Keep> {
-        let mut exposed = Vec::new();
+        self.settle();
+        let failed =
+            self.still_exposed.extract_if(.., |(owner, _)| id.is_none_or(|id| id == *owner));
+        let mut exposed: Vec<_> = failed.map(|(_, memory)| memory).collect();
         for (_, pending) in &mut self.requests {
             if id.is_none_or(|id| id == pending.endpoint) && std::mem::take(&mut pending.exposed) {
                 exposed.extend(pending.memory.clone());

@@ -14,7 +14,8 @@ use super::endpoint::OpenEndpoint;
 use super::listener::OpenListener;
 use super::process::{quietly, unless_exiting};
 use super::request::{Completion, Pending};
-use super::{Context, Status};
+use super::{Context, EndpointId, Status};
+use crate::memory::Keep;
 use crate::{ErrorKind, Result, error};
 
 /// Our records' active-message id. ucxx uses 0.
@@ -31,6 +32,8 @@ pub(crate) struct Worker {
     pub(super) next_token: Option<Token>,
     /// How many of the requests have been given up on.
     pub(super) abandoned: usize,
+    /// The device memory of requests that failed, until [`take_exposed`](Self::take_exposed).
+    pub(super) still_exposed: Vec<(EndpointId, Keep)>,
     pub(super) endpoints: Slab<OpenEndpoint>,
     pub(super) handles_made: u64,
     pub(super) listeners: Slab<OpenListener>,
@@ -76,6 +79,7 @@ impl Worker {
             requests: Slab::new(),
             next_token: None,
             abandoned: 0,
+            still_exposed: Vec::new(),
             endpoints: Slab::new(),
             handles_made: 0,
             listeners: Slab::new(),
