@@ -92,3 +92,7 @@ pub use settings::{Scope, SetBy, Setting};
 pub use ucxx::Ucxx;
 
 use error::error;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

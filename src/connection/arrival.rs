@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::{Bytes, BytesMut};
 
 use super::Config;
-use super::delivery::{Body, Consignment, Offer, Slot};
+use super::delivery::{Body, Consignment, Offer, Slot, TINY};
 use super::session::{Session, lane_of};
 use super::wait::Source;
 use crate::memory::{Borrower, HOST_ALIGN, aligned_buffer, aligned_copy};
@@ -77,9 +77,16 @@ impl Session {
                 self.intake.limits.check(0, 0, payload.len())?;
                 let charge = self.charge(TAGS, credit::charge(payload.len(), 0, false))?;
                 self.stats.received.count(&Totals { payload: payload.len(), ..Totals::default() });
-                let body =
-                    Body::tiny(payload).unwrap_or_else(|| Body::Bytes(keep(payload, 0, whole)));
-                self.deliver(Source::Tag(tag), charge, body, later);
+                if payload.len() <= TINY {
+                    self.deliver_tiny(tag, charge, payload, later);
+                } else {
+                    self.deliver(
+                        Source::Tag(tag),
+                        charge,
+                        Body::Bytes(keep(payload, 0, whole)),
+                        later,
+                    );
+                }
                 Ok(())
             }
             Record::TagParcel { tag, parcel } => {
@@ -216,24 +223,32 @@ impl Intake {
     }
 
     fn unpack(&mut self, parcel: &Parcel<'_>, is_tag: bool, whole: Option<&Bytes>) -> Result<Body> {
+        if let (true, Some(note)) = (is_tag, parcel.notes().next()) {
+            return self.borrow(Some(note), parcel.totals.lent).map(Body::Bytes);
+        }
         let separate = parcel.bulk.separate || !self.packing;
         let contents = keep(parcel.contents, parcel.header_len, whole);
         let part = |range: Range<usize>| match separate || range.is_empty() {
             true => aligned_copy(&contents[range], 0),
             false => contents.slice(range),
         };
-        let (mut used, mut notes) = (0, parcel.notes());
-        let mut frames = Frames::with_capacity(parcel.entries().len());
-        for entry in parcel.entries() {
-            frames.push(Frame::Host(match entry.route {
+        let (mut end, mut notes, mut refused) = (parcel.header_len, parcel.notes(), Ok(()));
+        let mut frames: Frames = (parcel.entries())
+            .map(|entry| match entry.route {
                 Route::Inline if entry.len > 0 => {
-                    used = parcel::inline_offset(used) + entry.len;
-                    part(parcel.header_len + used - entry.len..parcel.header_len + used)
+                    let start = parcel.header_len + parcel::inline_offset(end - parcel.header_len);
+                    end = start + entry.len;
+                    part(start..end)
                 }
-                Route::Lent => self.borrow(notes.next(), entry.len)?,
+                Route::Lent => self
+                    .borrow(notes.next(), entry.len)
+                    .map_err(|error| refused = Err(error))
+                    .unwrap_or_default(),
                 _ => aligned_copy(&[], 0),
-            }));
-        }
+            })
+            .map(Frame::Host)
+            .collect();
+        refused?;
 
         let complete = !parcel.totals.has_bulk && !parcel.totals.has_device;
         if complete && is_tag {

@@ -16,7 +16,7 @@ use crate::ucp::Job;
 use crate::{Frame, FrameInfo, MemoryKind, Message, Result};
 
 /// Payloads up to this size are queued without an allocation.
-const TINY: usize = 64;
+pub(super) const TINY: usize = 64;
 
 pub(super) struct Delivery {
     /// Its place among the session's arrivals.
@@ -28,7 +28,7 @@ pub(super) struct Delivery {
 
 pub(super) enum Body {
     Tiny {
-        len: u8,
+        len: usize,
         bytes: [u8; TINY],
     },
     /// A tag's payload, all here.
@@ -86,18 +86,11 @@ pub(crate) enum Target {
 }
 
 impl Body {
-    #[inline]
-    pub(super) fn tiny(payload: &[u8]) -> Option<Self> {
-        let mut bytes = [0; TINY];
-        bytes.get_mut(..payload.len())?.copy_from_slice(payload);
-        Some(Self::Tiny { len: payload.len() as u8, bytes })
-    }
-
     /// A tag's payload, if it is all here.
     #[inline]
     pub(super) fn bytes(&self) -> Option<&[u8]> {
         match self {
-            Self::Tiny { len, bytes } => Some(&bytes[..usize::from(*len)]),
+            Self::Tiny { len, bytes } => Some(&bytes[..*len]),
             Self::Bytes(bytes) => Some(bytes),
             _ => None,
         }

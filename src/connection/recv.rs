@@ -40,7 +40,7 @@ impl Connection {
         let delivery = self.next(source, framing).await?.expect("only channels end");
         match delivery.body {
             Body::Bytes(bytes) => Ok(Frame::Host(bytes)),
-            Body::Tiny { len, bytes } => Ok(Frame::Host(aligned_copy(&bytes[..len.into()], 0))),
+            Body::Tiny { len, bytes } => Ok(Frame::Host(aligned_copy(&bytes[..len], 0))),
             _ => {
                 let message = Box::pin(Claim::new(self, source, delivery).land(Vec::new())).await?;
                 Ok(message.into_frames().into_iter().next().unwrap_or_default())

@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use bytes::Bytes;
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::session::{Io, Session};
 use super::transfer::{Direction, Run, Transfer};
@@ -33,14 +33,6 @@ struct Outgoing<'a> {
     entries: SmallVec<[Entry; 2]>,
     totals: Totals,
     loans: SmallVec<[Loan<'a>; 1]>,
-}
-
-impl Outgoing<'_> {
-    #[inline]
-    fn push(&mut self, entry: Entry) {
-        self.totals.add(entry);
-        self.entries.push(entry);
-    }
 }
 
 impl Connection {
@@ -148,12 +140,9 @@ impl Connection {
         if let Some(bytes) = (len <= INLINE).then(|| area.to_vec()).flatten() {
             return self.send_inline(tag, &bytes).await;
         }
-        let mut outgoing = Outgoing::default();
-        outgoing.push(Entry {
-            len,
-            kind,
-            route: if len == 0 { Route::Inline } else { Route::Alone },
-        });
+        let entry = Entry { len, kind, route: if len == 0 { Route::Inline } else { Route::Alone } };
+        let mut outgoing = Outgoing { entries: smallvec![entry], ..Outgoing::default() };
+        outgoing.totals.add(entry);
         self.send_parcel(Source::Tag(tag), &mut outgoing, |_| area.clone()).await
     }
 
@@ -174,24 +163,25 @@ impl Connection {
 
     fn route_frames<'a>(&'a self, message: &'a Message) -> Outgoing<'a> {
         let (header, frames) = (message.raw_header(), message.frames());
-        let entries = SmallVec::with_capacity(frames.len());
-        let mut outgoing = Outgoing { header, frames, entries, ..Outgoing::default() };
-        let mut router = self.route.router();
-        for frame in frames {
+        let (mut router, mut totals, mut loans) =
+            (self.route.router(), Totals::default(), SmallVec::new());
+        let entry = |frame: &Frame| {
             let (len, kind) = (frame.len(), frame.kind());
             let route = match self.lend(len, || frame.as_host().cloned()) {
                 Some(loan) => {
-                    outgoing.loans.push(loan);
+                    loans.push(loan);
                     Route::Lent
                 }
                 None => router.route(len, kind),
             };
-            outgoing.push(Entry { len, kind, route });
-        }
-        outgoing
+            totals.add(Entry { len, kind, route });
+            Entry { len, kind, route }
+        };
+        let entries = frames.iter().map(entry).collect();
+        Outgoing { header, frames, entries, totals, loans }
     }
 
-    #[inline]
+    #[inline(always)]
     fn lend(&self, len: usize, bytes: impl FnOnce() -> Option<Bytes>) -> Option<Loan<'_>> {
         self.ledger.as_ref().filter(|_| len >= SMALLEST_LOAN)?.lend(bytes()?)
     }

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::arrival::Intake;
 use super::channels::Channels;
-use super::delivery::{Body, Delivery, Offer};
+use super::delivery::{Body, Delivery, Offer, TINY};
 use super::inbox::{Inbox, Tags};
 use super::outbox::Outbox;
 use super::python::Turns;
@@ -165,6 +165,29 @@ impl Session {
                 None => self.drop_unread(id, delivery, later),
             },
         }
+    }
+
+    /// Copies `payload` into place, which is quicker than moving a delivery that holds it.
+    #[inline]
+    pub(super) fn deliver_tiny(
+        &mut self,
+        tag: u64,
+        charge: usize,
+        payload: &[u8],
+        later: &mut Later,
+    ) {
+        self.arrivals += 1;
+        let inbox = self.tags.open(tag);
+        let body = Body::Tiny { len: payload.len(), bytes: [0; TINY] };
+        if let Body::Tiny { len, bytes } = &mut inbox
+            .deliveries
+            .push_back_mut(Delivery { order: self.arrivals, charge, body })
+            .body
+        {
+            bytes[..*len].copy_from_slice(payload);
+        }
+        inbox.wake_last(later);
+        self.probers.wake_all(later);
     }
 
     /// The delivery for the receiver that has `ahead` others before it.

@@ -77,7 +77,7 @@ impl Totals {
         totals
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, Entry { len, kind, route }: Entry) {
         self.payload = self.payload.saturating_add(len);
         if kind == MemoryKind::Device {
@@ -133,11 +133,11 @@ impl<'a> Parcel<'a> {
         out.extend_from_slice(&[bulk.host_chunk, bulk.device_chunk, flags]);
         out.extend_from_slice(&(header.len() as u32).to_le_bytes());
         out.extend_from_slice(&(entries.len() as u32).to_le_bytes());
-        for entry in entries {
+        let table = out.len();
+        out.resize(table + 8 * entries.len(), 0);
+        for (word, entry) in out[table..].as_chunks_mut().0.iter_mut().zip(entries) {
             let kind = if entry.kind == MemoryKind::Host { 0 } else { DEVICE };
-            out.extend_from_slice(
-                &((entry.len as u64) << 8 | kind | entry.route as u64).to_le_bytes(),
-            );
+            *word = ((entry.len as u64) << 8 | kind | entry.route as u64).to_le_bytes();
         }
         for note in notes {
             out.put_u32_le(note.slot);
@@ -148,7 +148,9 @@ impl<'a> Parcel<'a> {
         out.extend_from_slice(header);
         let start = out.len();
         for frame in inline.filter(|frame| !frame.is_empty()) {
-            out.resize(start + inline_offset(out.len() - start), 0);
+            if !(out.len() - start).is_multiple_of(alignment(MemoryKind::Host)) {
+                out.resize(start + inline_offset(out.len() - start), 0);
+            }
             out.extend_from_slice(frame);
         }
         out.len() - start
@@ -250,7 +252,7 @@ impl Router {
         Self { inline: 0, packs: [(host, 0), (device, 0)] }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn route(&mut self, len: usize, kind: MemoryKind) -> Route {
         if len == 0 {
             return Route::Inline;

@@ -103,7 +103,13 @@ pub(crate) enum Patience {
 /// How far a wait has come within one poll.
 enum Phase {
     Fresh,
-    Turning { spins: bool, since: Option<Instant> },
+    Turning {
+        spins: bool,
+        /// Something happened at the last look.
+        busy: bool,
+        /// When the spin began, and when something last happened.
+        clock: Option<(Instant, Instant)>,
+    },
     Asleep,
 }
 
@@ -192,33 +198,41 @@ impl<D: Dispatch> Engine<D> {
         patience: Patience,
         phase: &mut Phase,
     ) -> Guard<'a, D> {
-        if let Phase::Turning { spins, since } = phase {
+        let Phase::Turning { spins, busy, clock } = phase else {
+            let spins = patience == Patience::Spin && core.skips == 0 && !self.spin.is_zero();
+            core.skips = core.skips.saturating_sub(1);
+            core.spinning = true;
+            let busy = if spins { core.burst() } else { core.turn() };
+            core.changed |= busy;
+            *phase = Phase::Turning { spins, busy, clock: None };
+            return core;
+        };
+        // A task that has just been woken may need this thread.
+        let mut stops = !*spins || core.later.wakes_a_task();
+        if !stops {
             let now = Instant::now();
-            let spent = *spins && now - *since.get_or_insert(now) >= self.spin;
-            if spent {
+            let (start, last_event) = clock.get_or_insert((now, now));
+            if *busy {
+                *last_event = now;
+            }
+            let missed = now - *last_event >= self.spin;
+            if missed {
                 core.skips = (1 << core.misses) - 1;
                 core.misses = MOST_MISSES.min(core.misses + 1);
             }
-            // A task that has just been woken may need this thread.
-            if spent || !*spins || core.later.wakes_a_task() {
-                pace::yielded();
-                core.changed |= core.driver != Mode::Armed;
-                (core.spinning, *phase) = (false, Phase::Asleep);
-                return core;
-            }
-            let ran = !core.jobs.is_empty() || core.has_completions();
-            core = self.run_jobs(core);
-            if ran {
-                core.changed |= core.turn();
-                return core;
-            }
-        } else {
-            let spins = patience == Patience::Spin && core.skips == 0 && !self.spin.is_zero();
-            core.skips = core.skips.saturating_sub(1);
-            (core.spinning, *phase) = (true, Phase::Turning { spins, since: None });
+            stops = missed || now - *start >= pace::SLICE.max(self.spin);
         }
-        let spins = matches!(phase, Phase::Turning { spins: true, .. });
-        core.changed |= if spins { core.burst() } else { core.turn() };
+        if stops {
+            pace::yielded();
+            core.changed |= core.driver != Mode::Armed;
+            (core.spinning, *phase) = (false, Phase::Asleep);
+            return core;
+        }
+        let had_work = !core.jobs.is_empty() || core.has_completions();
+        core = self.run_jobs(core);
+        // What is awaited may be a job that has just ended, so a burst would only delay it.
+        *busy = had_work | if had_work { core.turn() } else { core.burst() };
+        core.changed |= *busy;
         core
     }
 
