@@ -35,13 +35,16 @@
 
 #![allow(dead_code, unused_imports, reason = "each test binary uses a part of the harness")]
 
+mod checks;
 mod control;
 mod link;
+pub mod pages;
 mod pair;
 mod pattern;
 mod process;
 mod runner;
 
+pub use checks::{assert_error, assert_usable};
 pub use control::Control;
 pub use link::{LOOPBACK, Link};
 pub use pair::{Here, Pair, Side, There, pair};

@@ -1,0 +1,53 @@
+//! What an endpoint counts.
+
+use ucx_comm::Traffic;
+
+use super::*;
+
+fn host(traffic: Traffic) -> (u64, usize) {
+    assert_eq!((traffic.device_messages, traffic.device_bytes), (0, 0));
+    (traffic.host_messages, traffic.host_bytes as usize)
+}
+
+#[test]
+fn tags_are_counted_at_both_ends() {
+    let total = PATHS.iter().sum();
+    pair(
+        async |Side { endpoint, .. }| {
+            for len in PATHS {
+                endpoint.send(TAG, pattern(1, len)).await.unwrap();
+            }
+            let stats = endpoint.stats();
+            assert_eq!((host(stats.sent), host(stats.received)), ((3, total), (0, 0)));
+            assert_eq!((stats.staged_bytes, stats.lent_bytes), (0, 0));
+            assert_eq!(stats.credit_wait, Duration::ZERO);
+        },
+        async |Side { endpoint, .. }| {
+            for len in PATHS {
+                endpoint.recv_into(TAG, vec![0; 2 * len]).await.unwrap();
+            }
+            let stats = endpoint.stats();
+            assert_eq!((host(stats.sent), host(stats.received)), ((0, 0), (3, total)));
+        },
+    );
+}
+
+#[test]
+fn a_message_counts_once_on_any_channel_and_counts_survive_a_close() {
+    let total = 2 * PATHS.iter().sum::<usize>();
+    let headless = || Message::from_raw_header("").with_frames(PATHS.map(|len| pattern(1, len)));
+    pair(
+        async |Side { endpoint, .. }| {
+            endpoint.send_message(headless()).await.unwrap();
+            endpoint.open_channel(&()).await.unwrap().send_message(headless()).await.unwrap();
+            endpoint.close().await.unwrap();
+            assert_eq!(host(endpoint.stats().sent), (2, total));
+        },
+        async |Side { endpoint, .. }| {
+            endpoint.recv_message().await.unwrap();
+            endpoint.accept_channel().await.unwrap().recv_message().await.unwrap();
+            endpoint.closed().await;
+            assert_eq!(host(endpoint.stats().received), (2, total));
+        },
+    );
+}

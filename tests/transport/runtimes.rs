@@ -1,0 +1,130 @@
+//! Either flavour of tokio runtime, or none.
+
+use std::fmt::Debug;
+use std::thread;
+
+use ucx_comm::{ByteStream, Channel, ChannelReceiver, ChannelSender, HostPool, Incoming, Listener};
+
+use super::*;
+
+#[test]
+fn current_thread_runtime() {
+    Pair::new().flavor(Flavor::CurrentThread).run(ask, answer);
+}
+
+#[test]
+fn multi_thread_runtime() {
+    Pair::new().flavor(Flavor::MultiThread).run(ask, answer);
+}
+
+#[test]
+fn no_runtime() {
+    Pair::new().flavor(Flavor::NoRuntime).run(ask, answer);
+}
+
+#[test]
+fn dedicated_thread() {
+    Pair::new().configure(|builder| builder.dedicated_thread(true)).run(ask, answer);
+}
+
+#[test]
+fn no_spinning() {
+    Pair::new().configure(|builder| builder.spin(Duration::ZERO)).run(ask, answer);
+}
+
+async fn ask(Side { endpoint, .. }: &Here) {
+    let mut channel = endpoint.open_channel(&()).await.unwrap();
+    for (seed, len) in (0..30).zip(PATHS.into_iter().cycle()) {
+        endpoint.send(TAG, pattern(seed, len)).await.unwrap();
+        assert_message(&channel.recv_message().await.unwrap().unwrap(), seed, &[len]);
+    }
+    endpoint.close().await.unwrap();
+}
+
+async fn answer(Side { endpoint, .. }: &There) {
+    let channel = endpoint.accept_channel().await.unwrap();
+    for (seed, len) in (0..30).zip(PATHS.into_iter().cycle()) {
+        assert_frame(&endpoint.recv(TAG).await.unwrap(), seed, len);
+        channel.send_message(message(seed, &[len])).await.unwrap();
+    }
+    assert_eq!(endpoint.closed().await.kind(), ErrorKind::Closed);
+}
+
+#[test]
+fn a_dedicated_thread_works_while_the_runtime_is_blocked() {
+    Pair::new().configure_here(|builder| builder.dedicated_thread(true)).run(
+        // `close` needs the peer's driver to answer.
+        async |here| futures::executor::block_on(here.peer.meet()),
+        async |there| {
+            there.endpoint.close().await.unwrap();
+            there.peer.meet().await;
+        },
+    );
+}
+
+#[test]
+fn an_endpoint_works_from_other_threads_and_runtimes() {
+    pair(
+        async |Side { endpoint, peer, .. }| {
+            let endpoint = endpoint.clone();
+            let user = thread::spawn(move || {
+                for flavor in [Flavor::NoRuntime, Flavor::CurrentThread, Flavor::MultiThread] {
+                    flavor.block_on(assert_usable(&endpoint));
+                }
+            });
+            peer.meet().await;
+            tokio::task::spawn_blocking(|| user.join().unwrap()).await.unwrap();
+        },
+        async |Side { endpoint, peer, .. }| {
+            for _ in 0..3 {
+                assert_usable(endpoint).await;
+            }
+            peer.meet().await;
+        },
+    );
+}
+
+#[test]
+fn calls_fail_once_the_drivers_runtime_has_gone() {
+    let idle = Role::new(async |parent, link: Link| {
+        let _endpoint = parent.connect(&link.context()).await;
+        parent.meet().await;
+    });
+    for link in Link::ALL {
+        let (_peer, endpoint) = run(async {
+            let peer = idle.spawn(link);
+            let endpoint = peer.accept(&link.context()).await;
+            (peer, endpoint)
+        });
+        run(async {
+            assert_error(&endpoint.recv(TAG).await.unwrap_err(), ErrorKind::Shutdown, &["runtime"]);
+        });
+    }
+}
+
+/// Checked by the compiler.
+const _: fn(Context, Listener, Endpoint, Channel, Incoming, Message) =
+    |context, listener, endpoint, mut channel, incoming, message| {
+        fn handle<T: Send + Sync + Debug + 'static>() {}
+        fn shared<T: Clone + Send + Sync + Debug + 'static>() {}
+        fn send(_: impl Future + Send) {}
+
+        shared::<(Context, Listener, Endpoint, ChannelSender, HostPool, Message, Frame, Error)>();
+        handle::<(Channel, ChannelReceiver, ByteStream, Incoming)>();
+        send(context.listen(LOOPBACK));
+        send(context.connect(LOOPBACK));
+        send(listener.accept());
+        send(endpoint.send(TAG, Bytes::new()));
+        send(endpoint.recv(TAG));
+        send(endpoint.recv_into(TAG, Vec::new()));
+        send(endpoint.probe(TAG));
+        send(endpoint.send_message(message));
+        send(endpoint.recv_message());
+        send(endpoint.recv_header());
+        send(endpoint.open_channel(&()));
+        send(endpoint.accept_channel());
+        send(endpoint.close());
+        send(endpoint.closed());
+        send(channel.recv_message());
+        send(incoming.accept());
+    };
