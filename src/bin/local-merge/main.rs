@@ -1,0 +1,54 @@
+//! A distributed hash join, after ucx-py's `cudf-merge.py`. See `docs/local-merge.md`.
+//!
+//! A [`worker`] is one process. A [`node`] starts and watches one host's workers. The
+//! [`conductor`] leads them through the job, directly or, across hosts, through a [`cluster`].
+
+mod args;
+mod cluster;
+mod conductor;
+mod engine;
+mod mesh;
+mod node;
+mod orders;
+mod report;
+mod worker;
+mod workload;
+
+use std::net::Ipv4Addr;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use ucx_comm::cli::{self, page::Destination};
+
+use args::Args;
+use cluster::Cluster;
+use node::{Node, NodePlan};
+
+fn main() -> ExitCode {
+    cli::run(launch, worker::work)
+}
+
+async fn launch() -> Result<()> {
+    let args = Args::parse();
+    let page = args.report.as_deref().map(Destination::new).transpose()?;
+    if args.fetch_ucx {
+        cli::fetch_ucx()?;
+    }
+    if let Some(server) = &args.server_address {
+        return cluster::join(server, &args).await;
+    }
+
+    let job = args.job.resolve();
+    let outcome = if args.server {
+        Cluster::conduct(&args, job).await?
+    } else {
+        let plan = NodePlan::new(&args)?;
+        let address = args.listen_address.unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let mut node = Node::start(&plan, job, 0..plan.workers, plan.workers, address).await?;
+        let outcome = conductor::conduct(&mut node, job, vec![plan.summary()]).await?;
+        node.dismiss().await?;
+        outcome
+    };
+    report::publish(&outcome, args.json, page)
+}

@@ -1,0 +1,9 @@
+//! `local-merge`, run as its users run it.
+
+mod browser;
+mod cluster;
+mod failures;
+mod gpu;
+mod netns;
+mod one_host;
+mod run;
