@@ -64,6 +64,8 @@ mod ucxx;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "dask")]
+pub mod dask;
 #[cfg(feature = "nvml")]
 pub mod gpus;
 
