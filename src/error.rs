@@ -113,7 +113,8 @@ pub enum ErrorKind {
     Unreachable,
     /// Connecting or closing took too long.
     TimedOut,
-    /// The connection or channel was closed gracefully, by either side.
+    /// The connection or channel was closed gracefully, by either side. A Python peer has no way to
+    /// say goodbye, so its death looks like this too.
     Closed,
     /// This side aborted the connection.
     Aborted,

@@ -36,6 +36,13 @@ impl Sessions {
         if let (Some(python), Some(worker)) = (&session.python, &mut core.worker) {
             python.discard_unread(worker);
         }
+        // What a Python peer sent under a tag that nobody asked for cannot be traced to it.
+        if let Some(worker) = &mut core.worker
+            && core.state.all.is_empty()
+            && !worker.has_endpoints()
+        {
+            worker.discard_unexpected(0, 0);
+        }
         core.later.discard(session);
     }
 

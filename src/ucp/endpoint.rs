@@ -192,6 +192,10 @@ impl Worker {
         self.endpoints.get(id.key).filter(|open| open.id == id).map(|open| open.raw)
     }
 
+    pub(crate) fn has_endpoints(&self) -> bool {
+        !self.endpoints.is_empty()
+    }
+
     fn query(
         &mut self,
         id: EndpointId,
