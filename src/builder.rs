@@ -121,9 +121,9 @@ impl ContextBuilder {
         /// Dask's `tcp` switch. As in Dask, once this, `nvlink` or `infiniband` is on, UCX uses TCP
         /// and only what the other switches add, and so no shared memory.
         tcp(on: bool) => dask.tcp;
-        /// Dask's `nvlink` switch, which adds `cuda_copy` and `cuda_ipc`.
+        /// Dask's `nvlink` switch, which adds `cuda_copy` and `cuda_ipc`, and rules out shared memory.
         nvlink(on: bool) => dask.nvlink;
-        /// Dask's `infiniband` switch, which adds `rc`.
+        /// Dask's `infiniband` switch, which adds `rc`, and rules out shared memory.
         infiniband(on: bool) => dask.infiniband;
         /// Dask's `rdmacm` switch, which connects through the RDMA connection manager.
         rdmacm(on: bool) => dask.rdmacm;

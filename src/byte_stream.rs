@@ -1,5 +1,6 @@
 //! A channel as a stream of bytes.
 
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -33,6 +34,11 @@ impl ByteStream {
             read: Ticket::default(),
             unread: Bytes::new(),
         }
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.writing.connection.peer_addr
     }
 }
 

@@ -1,6 +1,7 @@
 //! Independent streams of messages on one connection.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
@@ -18,7 +19,9 @@ use crate::{ByteStream, Error, ErrorKind, Incoming, Message, Result};
 /// An ordered, two-way stream of messages, with its own flow control: one that is not read holds up
 /// no other. It is a [`Stream`] and a [`Sink`].
 ///
-/// Dropping it finishes its sending, and tells the peer that nothing more will be read.
+/// Dropping it finishes its sending, and tells the peer that nothing more will be read. So a producer
+/// that gives up should [`reset`](Self::reset) it, or its consumer will take what came for the whole.
+/// A panic does that for you.
 #[derive(Debug)]
 pub struct Channel {
     header: Message,
@@ -86,6 +89,20 @@ impl Channel {
         self.sender.reset(reason);
     }
 
+    /// See [`ChannelSender::stopped`].
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: it only observes.
+    pub async fn stopped(&self) -> Error {
+        self.sender.stopped().await
+    }
+
+    /// The peer's address.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.sender.half.connection.peer_addr
+    }
+
     /// The two directions, for use by different tasks.
     pub fn split(self) -> (ChannelSender, ChannelReceiver) {
         (self.sender, self.receiver)
@@ -106,6 +123,9 @@ pub(crate) struct Half {
 
 impl Drop for Half {
     fn drop(&mut self) {
+        if !self.reading && std::thread::panicking() {
+            self.connection.reset_channel(self.id, "the sender panicked");
+        }
         self.connection.drop_channel_half(self.id, self.reading);
     }
 }
@@ -123,7 +143,8 @@ pub struct ChannelSender {
 }
 
 impl ChannelSender {
-    /// Sends a message, as [`Endpoint::send_message`](crate::Endpoint::send_message) does.
+    /// Sends a message, as [`Endpoint::send_message`](crate::Endpoint::send_message) does. A large one
+    /// waits for its receiver, so keep several under way to overlap them.
     ///
     /// # Errors
     ///
@@ -213,7 +234,7 @@ impl ChannelReceiver {
     /// # Errors
     ///
     /// Also [`Reset`](ErrorKind::Reset). If the connection ends before the channel does, that is an
-    /// error too, so `None` always means that nothing is missing.
+    /// error too, so `None` always means that all that was sent has been received.
     ///
     /// # Cancel safety
     ///

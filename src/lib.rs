@@ -25,7 +25,7 @@
 //! }
 //! ```
 //!
-//! UCX 1.18 or later is loaded at run time; [`Context::new`] says how to install it if it is missing.
+//! UCX 1.18 or later is loaded at run time; if it is missing, the error says how to install it.
 //! UCX has no authentication, and whoever can reach its ports can write to the process's memory, so
 //! this crate is sound only among peers that you trust.
 //!

@@ -86,6 +86,8 @@ pub(crate) fn choose(
         &["TX_SEG_SIZE", "TCP_RX_SEG_SIZE", "RX_SEG_SIZE"],
     );
     tune("TCP_CM_REUSEADDR", "y", Scope::Network, &["CM_REUSEADDR"]);
+    // UCX spins for good on a stray client's request that does not fit in this.
+    tune("TCP_CM_PRIV_DATA_LEN", "32k", Scope::Network, &[]);
     tune("TCP_KEEPIDLE", &step, Scope::Network, &["KEEPIDLE"]);
     tune("TCP_KEEPINTVL", &step, Scope::Network, &["KEEPINTVL"]);
     tune("TCP_KEEPCNT", "3", Scope::Network, &["KEEPCNT"]);

@@ -84,22 +84,40 @@ impl Foreign {
     }
 
     /// Orders each operation after the work that is queued on `stream` when the operation is called.
-    /// Host memory is not ordered with streams, and ignores this.
+    ///
+    /// # Panics
+    ///
+    /// If this is host memory, which is never ordered with streams: wait for the stream yourself.
     ///
     /// # Safety
     ///
     /// `stream` is a `CUstream` of the GPU's primary context, valid while this value or a clone is.
+    #[must_use]
     pub unsafe fn on_stream(self, stream: *mut c_void) -> Self {
-        Self { order: Order::Stream(stream.expose_provenance()), ..self }
+        self.ordered(Order::Stream(stream.expose_provenance()))
     }
 
-    /// Orders each operation after `event`. Host memory ignores this.
+    /// Orders each operation after `event`.
+    ///
+    /// # Panics
+    ///
+    /// If this is host memory.
     ///
     /// # Safety
     ///
     /// `event` is a `CUevent`, valid until the owner is dropped.
+    #[must_use]
     pub unsafe fn after_event(self, event: *mut c_void) -> Self {
-        Self { order: Order::Event(event.expose_provenance()), ..self }
+        self.ordered(Order::Event(event.expose_provenance()))
+    }
+
+    #[track_caller]
+    fn ordered(self, order: Order) -> Self {
+        assert!(
+            self.memory.span.device.is_some(),
+            "only device memory can be ordered with a CUDA stream or event"
+        );
+        Self { order, ..self }
     }
 
     /// The size in bytes.

@@ -1,11 +1,14 @@
 //! One payload, on the host or on a GPU.
 
+use std::fmt;
+
 use bytes::Bytes;
 
 use super::DeviceFrame;
+use crate::{Error, Result, error};
 
 /// An immutable payload that is cheap to clone.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub enum Frame {
     /// Host memory. A received frame starts on a 64-byte boundary, unless it was placed in your own
@@ -88,6 +91,25 @@ impl From<Bytes> for Frame {
 impl From<DeviceFrame> for Frame {
     fn from(frame: DeviceFrame) -> Self {
         Self::Device(frame)
+    }
+}
+
+impl TryFrom<Frame> for Bytes {
+    type Error = Error;
+
+    fn try_from(frame: Frame) -> Result<Self> {
+        frame.into_host().ok_or_else(|| {
+            error!(
+                InvalidInput,
+                "the frame is on a GPU; receive it into a host buffer, or place it on the host"
+            )
+        })
+    }
+}
+
+impl fmt::Debug for Frame {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Frame").field("kind", &self.kind()).field("len", &self.len()).finish()
     }
 }
 

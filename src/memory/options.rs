@@ -6,6 +6,7 @@ use crate::{Result, error};
 ///
 /// The options are checked when the pool, or its context, is built.
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct PoolOptions {
     initial: Option<Size>,
     max: Option<Size>,

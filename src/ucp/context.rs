@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ucx_sys as sys;
 
 use super::Status;
-use super::process::unless_exiting;
+use super::process::{quietly, unless_exiting};
 use crate::memory::{Keep, Region};
 use crate::{ErrorKind, Result, error};
 
@@ -103,7 +103,9 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: workers and registrations keep the context alive, so none is left.
-        unless_exiting(|| unsafe { (self.api.ucp_cleanup)(self.raw) });
+        let clean_up = || unsafe { (self.api.ucp_cleanup)(self.raw) };
+        // UCX warns of the registrations of requests that died with their worker.
+        unless_exiting(|| quietly(clean_up));
     }
 }
 
