@@ -91,6 +91,11 @@ async fn shared_memory_that_was_copied_is_not_called_lent() {
     let output = run(send_recv("-o shared -n 1MB").env("UCX_TLS", "tcp")).await;
     assert!(output.succeeded().row("Delivery").starts_with("copied"));
     assert!(output.row("Bandwidth (median)").ends_with("/s"));
+
+    let output = run(&mut send_recv("-o shared --sweep 16KiB..256KiB")).await;
+    assert_eq!(output.succeeded().row("Delivery"), "lent, but for the smaller sizes");
+    assert!(output.row("16.00 KiB").contains("B/s, "));
+    assert!(output.row("256.00 KiB").starts_with("lent, "));
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 use std::net::UdpSocket;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use ucx_comm::cli::page::Destination;
 use ucx_comm::cli::{self, Children, format_bytes};
 use ucx_comm::gpus::{self, WorkerPlan};
@@ -29,16 +29,17 @@ pub async fn run(args: Args) -> Result<()> {
 
     let mut launcher = Launcher { args: &args, workload: &workload, children: Children::default() };
     let mut port = args.port.unwrap_or(0);
+    let shown = if host.contains(':') { format!("[{host}]") } else { host.clone() };
     if !args.client_only {
         // Like Python's, a server on its own can be reached at any of this host's addresses.
         let anywhere = args.server_only && args.server_address.is_none();
         let listen = if anywhere { "0.0.0.0" } else { &host };
         launcher.start(Role::Server, (listen.into(), port), server_plan).await?;
         port = launcher.listening().await?;
-        launcher.announce(format!("Server Running at {host}:{port}"))?;
+        launcher.announce(format!("Server Running at {shown}:{port}"))?;
     }
     if !args.server_only {
-        launcher.announce(format!("Client connecting to server at {host}:{port}"))?;
+        launcher.announce(format!("Client connecting to server at {shown}:{port}"))?;
         launcher.start(Role::Client, (host, port), client_plan).await?;
     }
 
@@ -89,7 +90,7 @@ impl<'a> Launcher<'a> {
     async fn listening(&mut self) -> Result<u16> {
         match self.children.next().await? {
             Some((_, Event::Listening { port })) => Ok(port),
-            _ => anyhow::bail!("the server did not say where it listens"),
+            _ => bail!("the server did not say where it listens"),
         }
     }
 

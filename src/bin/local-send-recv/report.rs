@@ -81,7 +81,11 @@ impl<'a> Report<'a> {
         let Some(largest) = self.summaries.last() else { return text };
         text = text.block(&self.devices());
         if self.args.is_sweep() {
-            return text.headed_block("Bytes", &(columns(largest) + " (median)"), &self.by_size());
+            return text.headed_block(
+                "Bytes",
+                &(columns(&self.summaries[0]) + " (median)"),
+                &self.by_size(),
+            );
         }
         text = text.block(&figures(largest));
         if self.args.no_detailed_report {
@@ -148,6 +152,7 @@ impl<'a> Report<'a> {
             let delivery = match largest.lent_bytes {
                 0 => "copied: loans need a Rust peer on this host, large buffers and shared memory",
                 lent if lent < largest.sent_bytes => "partly lent, partly copied",
+                _ if self.summaries[0].lent_bytes == 0 => "lent, but for the smaller sizes",
                 _ => "lent, not copied",
             };
             table.push("Delivery", delivery);

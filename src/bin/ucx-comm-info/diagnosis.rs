@@ -34,11 +34,8 @@ impl Problem {
 }
 
 pub fn no_ucx(error: &anyhow::Error) -> Problem {
-    Problem::new(format!("{error:#}"), "run `ucx-comm-info --fetch-ucx`").suspecting(&[
-        "LIBUCX_DIR",
-        "UCX_TLS",
-        "UCX_NET_DEVICES",
-    ])
+    Problem::new(format!("{error:#}"), "install UCX 1.18 or later, as --fetch-ucx does")
+        .suspecting(&["LIBUCX_DIR", "UCX_TLS", "UCX_NET_DEVICES"])
 }
 
 pub fn no_nvml(error: &impl Display) -> Problem {
