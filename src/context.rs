@@ -92,6 +92,7 @@ impl Context {
                 "cannot connect to {address}; give the listener's port, not 0"
             ));
         }
+        crate::connection::check_descriptors()?;
         // On the context's runtime, which has timers. The set aborts the task if it is dropped.
         let mut task = JoinSet::new();
         task.spawn_on(
@@ -102,7 +103,7 @@ impl Context {
         joined.ok_or_else(crate::connection::shutdown)?.map(Endpoint::new)
     }
 
-    /// IPv4 addresses come first, as UCX's TCP transport prefers them.
+    /// Addresses of the family that UCX uses come first.
     async fn resolve(&self, address: impl ToSocketAddrs) -> Result<(SocketAddr, Vec<SocketAddr>)> {
         let mut lookup = pin!(tokio::net::lookup_host(address));
         let found = poll_fn(|cx| {
@@ -113,11 +114,21 @@ impl Context {
         let mut found = found
             .await
             .map_err(|cause| error!(InvalidAddress, "the address is wrong: {cause}; {remedy}"))?;
-        found.sort_by_key(SocketAddr::is_ipv6);
         if found.is_empty() {
             return Err(error!(InvalidAddress, "the address names no host; {remedy}"));
         }
-        Ok((found.remove(0), found))
+        let ipv6 = self.resources.uses_ipv6();
+        found.sort_by_key(|address| address.is_ipv6() != ipv6);
+        let first = found.remove(0);
+        if first.is_ipv6() && !ipv6 {
+            return Err(error!(
+                Unsupported,
+                "{first} is an IPv6 address, and UCX is using IPv4; use an IPv4 address, or set \
+                 UCX_TCP_AF_PRIO=inet6 on both sides"
+            ));
+        }
+        found.retain(|address| ipv6 || address.is_ipv4());
+        Ok((first, found))
     }
 
     /// The pool in which host frames land, unless they came in their message's record.

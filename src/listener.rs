@@ -10,9 +10,9 @@ use async_channel::{Receiver, Sender};
 use futures::Stream;
 use tokio::task::JoinSet;
 
-use crate::connection::{Resources, Sessions, establish, shutdown};
+use crate::connection::{Resources, Sessions, check_descriptors, establish, shutdown};
 use crate::ucp::{self, Destination, Knock, Status};
-use crate::{Endpoint, ErrorKind, Result};
+use crate::{Endpoint, ErrorKind, Result, error};
 
 /// Accepts Rust and Python peers alike. It is also a [`Stream`] of them.
 ///
@@ -101,16 +101,24 @@ async fn admit(resources: Arc<Resources>, knocks: Receiver<Knock>, accepted: Sen
                 Ok(handle) => drop(accepted.try_send(Endpoint::new(handle))),
                 Err(error) => tracing::warn!("a client was not accepted: {error}"),
             },
-            knock = knocks.recv() => match knock {
-                Ok(knock) if handshakes.len() + accepted.len() < resources.config.pending_connections => {
-                    handshakes.spawn(establish(resources.clone(), Destination::Knock(knock)));
+            knock = knocks.recv() => {
+                let Ok(knock) = knock else { return };
+                match check_room(&resources, handshakes.len() + accepted.len()) {
+                    Ok(()) => drop(handshakes.spawn(establish(resources.clone(), Destination::Knock(knock)))),
+                    Err(error) => {
+                        tracing::warn!("a client was refused: {error}");
+                        let _ = resources.engine.lock().worker().map(|worker| worker.reject(knock));
+                    }
                 }
-                Ok(knock) => {
-                    tracing::warn!("a client was refused; accept sooner, or raise `max_pending_connections`");
-                    let _ = resources.engine.lock().worker().map(|worker| worker.reject(knock));
-                }
-                Err(_) => return,
-            },
+            }
         }
     }
+}
+
+fn check_room(resources: &Resources, pending: usize) -> Result<()> {
+    if pending >= resources.config.pending_connections {
+        let remedy = "accept sooner, or raise `max_pending_connections`";
+        return Err(error!(LimitExceeded, "{pending} are waiting already; {remedy}"));
+    }
+    check_descriptors()
 }

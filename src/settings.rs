@@ -85,6 +85,8 @@ pub(crate) fn choose(
         Scope::Network,
         &["TX_SEG_SIZE", "TCP_RX_SEG_SIZE", "RX_SEG_SIZE"],
     );
+    // Otherwise UCX blocks the thread while it connects, for minutes if a firewall drops packets.
+    tune("TCP_CONN_NB", "y", Scope::Network, &["CONN_NB"]);
     tune("TCP_CM_REUSEADDR", "y", Scope::Network, &["CM_REUSEADDR"]);
     // UCX spins for good on a stray client's request that does not fit in this.
     tune("TCP_CM_PRIV_DATA_LEN", "32k", Scope::Network, &[]);

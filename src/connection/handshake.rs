@@ -13,8 +13,8 @@ use super::{Connection, Engine, Handle, Peer, Resources};
 use crate::memory::{Area, Borrower, Ledger, Stage};
 use crate::protocol::Malformed;
 use crate::protocol::hello::{self, Hello, Invitation};
-use crate::ucp::{self, Destination, Request, Status, Worker};
-use crate::{Error, ErrorKind, IntoFrame, Result, error};
+use crate::ucp::{self, Destination, Request, Worker};
+use crate::{ErrorKind, IntoFrame, Result, error};
 
 /// Connects, or accepts, within the context's time-out. This runs on the context's runtime.
 pub(crate) async fn establish(
@@ -27,39 +27,14 @@ pub(crate) async fn establish(
     };
     let config = &resources.config;
     let lifeline = Link::open(&resources.engine, to, config.detect_failure)
-        .map_err(|status| unreachable(&name, status))?;
+        .map_err(|status| resources.unreachable(&name, status))?;
     let handshake = Handshake { resources: &resources, lifeline: &lifeline, listened, name: &name };
-    let (connection, local) = tokio::time::timeout(config.connect_timeout, handshake.run()).await.map_err(|_| {
-        error!(
-            TimedOut,
-            "{name} did not finish the handshake within {:?}; check that it is a running ucx-comm or \
-             ucxx program with the same UCX release, or raise `connect_timeout`",
-            config.connect_timeout
-        )
-    })??;
+    let finished = tokio::time::timeout(config.connect_timeout, handshake.run()).await;
+    let (connection, local) = finished.map_err(|_| resources.timed_out(&name))??;
     lifeline.watch_link(config.dead_peer_timeout);
     tracing::debug!(peer = %connection.peer_addr, transports = %connection.route.transports, "connected");
     resources.runtime.spawn(supervise(connection.clone(), Links { local, lifeline }));
     Ok(Handle(connection))
-}
-
-fn unreachable(name: &str, status: Status) -> Error {
-    let what = format_args!("cannot connect to {name}");
-    let remedy = match status {
-        Status::NOT_CONNECTED => "check that it listens on that address and port".into(),
-        _ => {
-            let devices = std::env::var("UCX_NET_DEVICES").unwrap_or_else(|_| "all".into());
-            let family =
-                if name.starts_with('[') { "; IPv6 may need UCX_TCP_AF_PRIO=inet6" } else { "" };
-            let version = ucp::load().map(|ucx| ucx.version.to_string()).unwrap_or_default();
-            format!(
-                "check that it is running, that both sides have the same UCX release ({version} here) \
-                 and failure detection, that their devices reach each other (UCX_NET_DEVICES={devices} \
-                 here{family}), its `max_pending_connections`, and `ulimit -n` on both"
-            )
-        }
-    };
-    status.explain(ErrorKind::Unreachable, what, &remedy)
 }
 
 struct Handshake<'a> {
@@ -96,7 +71,7 @@ impl Handshake<'_> {
             None => (None, None, None),
         };
         let link = local.as_ref().map_or(self.lifeline, |local| &local.link);
-        let lanes = link.lanes().map_err(|status| unreachable(self.name, status))?;
+        let lanes = link.lanes().map_err(|status| self.resources.unreachable(self.name, status))?;
         let mut connection = Connection {
             key: 0,
             resources: self.resources.clone(),
@@ -134,8 +109,10 @@ impl Handshake<'_> {
             self.write(greeting.clone()).await?;
         }
         let theirs = hello::read_greeting(&self.read(hello::GREETING_LEN).await?)?;
-        let addresses =
-            self.lifeline.addresses().map_err(|status| unreachable(self.name, status))?;
+        let addresses = self
+            .lifeline
+            .addresses()
+            .map_err(|status| self.resources.unreachable(self.name, status))?;
         if !self.listened {
             self.write(greeting).await?;
             if theirs >> 32 == u64::from(hello::MAGIC) {
@@ -232,6 +209,7 @@ impl Handshake<'_> {
         let slot = self.resources.local_slots.clone().try_acquire_owned();
         let slot =
             slot.map_err(|_| error!(LimitExceeded, "all workers for such peers are in use"))?;
+        super::check_descriptors()?;
         let resources = self.resources.clone();
         let starting = tokio::task::spawn_blocking(move || {
             let mut worker = resources.local_worker()?;
@@ -275,6 +253,8 @@ impl Handshake<'_> {
             outcome = request => outcome.map(drop),
             status = self.lifeline.failed() => Err(status),
         };
-        outcome.map_err(|status| unreachable(self.name, self.lifeline.failure().unwrap_or(status)))
+        outcome.map_err(|status| {
+            self.resources.unreachable(self.name, self.lifeline.failure().unwrap_or(status))
+        })
     }
 }

@@ -8,6 +8,7 @@ mod channels;
 mod delivery;
 mod handshake;
 mod inbox;
+mod network;
 mod outbox;
 mod python;
 mod recv;
@@ -26,6 +27,7 @@ pub use stats::{EndpointStats, Traffic};
 
 pub(crate) use delivery::{Claim, Target};
 pub(crate) use handshake::establish;
+pub(crate) use network::check_descriptors;
 pub(crate) use python::Framing;
 pub(crate) use resources::{Config, Resources};
 pub(crate) use send::Write;
