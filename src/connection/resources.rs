@@ -72,7 +72,7 @@ pub(crate) struct Resources {
     /// The context without shared memory, and its one worker, on which every connection starts.
     pub(crate) network: Arc<ucp::Context>,
     pub(crate) engine: Arc<Engine>,
-    /// The context for same-host peers, each of which gets a worker of its own.
+    /// The first context that was made for a same-host peer, kept for later ones.
     local: Mutex<Option<Arc<ucp::Context>>>,
     pub(super) local_slots: Arc<Semaphore>,
     /// See [`Hello::host`](crate::protocol::hello::Hello::host).
@@ -125,13 +125,17 @@ impl Resources {
     }
 
     /// This takes milliseconds.
+    ///
+    /// No two workers share a context at one time. UCX puts off the end of an aborted request until
+    /// every request of the context has let go of those pages, and then uses the first one's worker,
+    /// whether or not that has been destroyed.
     pub(super) fn local_worker(&self) -> Result<Worker> {
-        let context = match &mut *self.local.lock() {
-            Some(context) => context.clone(),
-            none => none
-                .insert(ucp::Context::new(settings::to_apply(&self.settings, Scope::SharedMemory))?)
-                .clone(),
-        };
+        let idle = self.local.lock().as_ref().filter(|kept| Arc::strong_count(kept) == 1).cloned();
+        if let Some(context) = idle {
+            return Worker::new(context);
+        }
+        let context = ucp::Context::new(settings::to_apply(&self.settings, Scope::SharedMemory))?;
+        self.local.lock().get_or_insert_with(|| context.clone());
         Worker::new(context)
     }
 

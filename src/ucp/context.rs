@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use ucx_sys as sys;
 
 use super::Status;
@@ -15,6 +16,8 @@ pub(crate) struct Context {
     pub(super) raw: sys::ucp_context_h,
     pub(super) api: &'static sys::Api,
     cuda: bool,
+    /// A worker was destroyed with requests unfinished. Unregistering their memory could finish one.
+    pub(super) stranded: Mutex<bool>,
 }
 
 // SAFETY: the context is made with `mt_workers_shared`, so UCX locks it.
@@ -70,7 +73,7 @@ impl Context {
         // SAFETY: the context is live. On failure no memory type is set.
         unsafe { (api.ucp_context_query)(raw, &mut attributes) };
         let cuda = attributes.memory_types & (1 << sys::UCS_MEMORY_TYPE_CUDA) != 0;
-        Ok(Arc::new(Self { raw, api, cuda }))
+        Ok(Arc::new(Self { raw, api, cuda, stranded: Mutex::new(false) }))
     }
 
     /// Whether UCX can be given device memory. If not, it would read it as host memory and crash.
@@ -121,7 +124,11 @@ unsafe impl Sync for Registration {}
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // SAFETY: both handles are live, and no request uses the memory any more.
+        let stranded = self.context.stranded.lock();
+        if *stranded {
+            return;
+        }
+        // SAFETY: both handles are live, and so is the worker of any request that this finishes.
         unless_exiting(|| unsafe { (self.context.api.ucp_mem_unmap)(self.context.raw, self.raw) });
     }
 }

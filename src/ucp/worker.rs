@@ -192,6 +192,7 @@ impl Worker {
         }
         self.discard_unexpected(0, 0);
         self.settle();
+        *self.context.stranded.lock() |= !self.requests.is_empty();
         for (_, pending) in &self.requests {
             // SAFETY: this only suppresses the callback. The request's memory is kept until below.
             unsafe { (self.api.ucp_request_free)(pending.raw) };
