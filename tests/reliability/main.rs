@@ -1,0 +1,28 @@
+//! What goes wrong around a transport, and what must happen then. See `docs/reliability.md`.
+//!
+//! Ignored tests are grouped by a word in their path: `soak` takes minutes, `gpu` needs a GPU,
+//! `netns` and `root` need root, and `versions` needs two more UCX releases.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod addresses;
+mod cancellation;
+mod chaos;
+mod closing;
+mod common;
+mod death;
+mod guest;
+mod idle;
+mod installing;
+mod leaks;
+mod limits;
+mod liveness;
+mod netns;
+mod root;
+mod strays;
+mod teardown;
+mod usage;
+mod versions;
+#[cfg(feature = "internals")]
+mod wire;

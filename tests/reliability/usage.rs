@@ -1,0 +1,54 @@
+//! What a process is using, according to the kernel.
+//!
+//! Tests share their own process, so they measure children.
+
+use std::time::Duration;
+use std::{fs, process};
+
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::support::{KIB, MIB};
+
+/// The share of one core that this process uses while `work` runs.
+pub async fn core_share(work: impl Future<Output = ()>) -> f64 {
+    let read = |clock| Duration::try_from(clock_gettime(clock)).unwrap();
+    let (cpu, wall) = (read(ClockId::ProcessCPUTime), read(ClockId::Monotonic));
+    work.await;
+    (read(ClockId::ProcessCPUTime) - cpu).div_duration_f64(read(ClockId::Monotonic) - wall)
+}
+
+pub fn descriptors(pid: u32) -> usize {
+    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+}
+
+/// Bytes of private memory in RAM.
+pub fn resident(pid: u32) -> usize {
+    status_bytes(pid, "RssAnon:")
+}
+
+/// Lets this process map only 256 MiB more than it already has.
+pub fn cap_memory() {
+    let limit = Some((status_bytes(process::id(), "VmSize:") + 256 * MIB) as u64);
+    setrlimit(Resource::As, Rlimit { current: limit, maximum: limit }).unwrap();
+}
+
+fn status_bytes(pid: u32, field: &str) -> usize {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    value.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB
+}
+
+/// How many shared-memory segments the process has mapped, its peers' included.
+pub fn attached_segments(pid: u32) -> usize {
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    maps.lines().filter(|line| line.contains("/SYSV") || line.contains("/dev/shm/")).count()
+}
+
+/// The process that made each System V segment on this machine.
+pub fn segment_creators() -> Vec<u32> {
+    let table = fs::read_to_string("/proc/sysvipc/shm").unwrap();
+    let mut rows = table.lines().map(str::split_whitespace);
+    let column = rows.next().unwrap().position(|name| name == "cpid").unwrap();
+    rows.map(|mut row| row.nth(column).unwrap().parse().unwrap()).collect()
+}

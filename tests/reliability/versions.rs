@@ -1,0 +1,57 @@
+//! Peers on different UCX releases.
+
+use std::env;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::common::{ANY_PORT, LARGE, assert_mentions, echo_server, round_trip};
+use crate::support::{Link, Role, run, within};
+
+/// The variables that hold the other releases' prefixes.
+const OLDEST: &str = "UCX_COMM_TEST_UCX_1_18";
+const NEWEST: &str = "UCX_COMM_TEST_UCX_1_22";
+
+#[test]
+#[ignore = "needs UCX 1.18 and 1.22"]
+fn different_releases_work_together_or_fail_quickly_and_say_why() {
+    const QUICKLY: Duration = Duration::from_secs(8);
+    let server = echo_server();
+    let client = Role::new(async |parent, (link, address): (Link, SocketAddr)| {
+        // A connection that is made must go on to work.
+        match within(QUICKLY, link.context().connect(address)).await {
+            Ok(endpoint) => {
+                within(QUICKLY, round_trip(&endpoint, 1, &[8, 20_000, LARGE])).await.unwrap();
+                endpoint.close().await.unwrap();
+                parent.tell(true);
+            }
+            Err(error) => {
+                eprintln!("{error}");
+                assert_mentions(&error, &["UCX", "release"]);
+                parent.tell(false);
+            }
+        }
+    });
+
+    let releases = [Some(OLDEST), None, Some(NEWEST)];
+    let on = |role: &Role<_>, release: Option<&str>| match release {
+        Some(name) => role.env("LIBUCX_DIR", env::var_os(name).expect(name)),
+        None => role.clone(),
+    };
+    for link in Link::ALL {
+        for listens in releases {
+            run(async {
+                let server = on(&server, listens).spawn((link, ANY_PORT));
+                let address = server.hear().await;
+                // Its own release comes last, to show that the others did the server no harm.
+                let others = releases.into_iter().filter(|&release| release != listens);
+                for connects in others.chain([listens]) {
+                    eprintln!("{connects:?} connects to {listens:?} over {link:?}");
+                    let client = on(&client, connects).spawn((link, address));
+                    let worked: bool = client.hear().await;
+                    assert!(worked || connects != listens);
+                    client.join().await;
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Samples of wire version 1. Every later release must read them, so never change one.
+
+use ucx_comm::MemoryKind::{Device, Host};
+use ucx_comm::protocol::credit::charge;
+use ucx_comm::protocol::hello::{self, Hello, Invitation};
+use ucx_comm::protocol::limits::Limits;
+use ucx_comm::protocol::parcel::{self, Bulk, Entry, Parcel, Route};
+use ucx_comm::protocol::record::{Prefix, Record, TAGS};
+use ucx_comm::protocol::{FileId, LoanNote};
+
+#[test]
+fn the_handshake() {
+    assert_eq!(hello::MAGIC, 0x7563_7863);
+    assert_eq!(hello::read_greeting(&hex("0500000000000000 ad88060eba4d712d")).unwrap(), 5);
+
+    let sample = hex("0100 0100 0100 1500 0100000000000000 efcdab8967452301
+        0000000400000000 0000100000000000 0000000040000000
+        0000400000000000 0000000800000000 0000010000000000");
+    let limits = Limits {
+        header_size: 64 << 20,
+        frames: 1 << 20,
+        message_size: 256 << 30,
+        window: 4 << 20,
+        unread: 128 << 20,
+        channels: 1 << 16,
+    };
+    let host = 0x0123_4567_89ab_cdef;
+    let hello =
+        Hello { oldest_version: 1, newest_version: 1, ucx: (1, 21), cuda: true, host, limits };
+    assert_eq!(Hello::decode(&sample).unwrap(), hello);
+    assert_eq!(hello.encode(), sample);
+
+    let sample = hex("39300000 07000000 0001000000000000 aabbcc");
+    let ledger = Some(FileId { descriptor: 7, inode: 256 });
+    let invitation = Invitation { process: 12_345, ledger, worker: &[0xaa, 0xbb, 0xcc] };
+    assert_eq!(Invitation::decode(&sample), Ok(invitation));
+    assert_eq!(invitation.encode(), sample);
+}
+
+#[test]
+fn every_record() {
+    let prefix = Prefix { connection: 0x0102_0304, sequence: 0xff };
+    let samples = [
+        ("01 0700000000000080 6869", Record::Tag { tag: 1 << 63 | 7, payload: b"hi" }),
+        ("02 0700000000000000 aa", Record::TagParcel { tag: 7, parcel: &[0xaa] }),
+        ("03 02000000 aa", Record::Message { channel: 2, parcel: &[0xaa] }),
+        ("04 02000000 c0", Record::Open { channel: 2, header: &[0xc0] }),
+        (
+            "05 ffffffff 0001000000000000 0002000000000000",
+            Record::Credit { lane: TAGS, window: 256, connection: 512 },
+        ),
+        ("06 02000000", Record::Blocked { lane: 2 }),
+        ("07 02000000 00", Record::End { channel: 2, reason: None }),
+        ("07 02000000 01 6e6f", Record::End { channel: 2, reason: Some("no") }),
+        ("08 02000000 00", Record::Stop { channel: 2, reason: None }),
+        ("08 02000000 01", Record::Stop { channel: 2, reason: Some("") }),
+        ("09", Record::Goodbye),
+        ("0a 01", Record::Settled { complete: true }),
+        ("0b", Record::Abort),
+        ("0c 00400000 09 aa", Record::First { len: 16_384, align: 9, bytes: &[0xaa] }),
+        ("0d bb", Record::More { bytes: &[0xbb] }),
+    ];
+    for (sample, record) in samples {
+        let sample = hex(&format!("04030201 ff {sample}"));
+        let (read, rest) = Prefix::decode(&sample).unwrap();
+        assert_eq!((read, Record::decode(rest)), (prefix, Ok(record)));
+        let mut written = prefix.encode().to_vec();
+        record.encode(&mut written);
+        assert_eq!(written, sample);
+    }
+}
+
+#[test]
+fn a_parcel_with_every_route() {
+    let padding = "00".repeat(62);
+    let sample = hex(&format!(
+        "2a000000 14 1b 01 01000000 07000000
+        0002000000000000 8000000000000000 0100000100000000 0200001000000000
+        830a000000000000 8414000000000000 0001000000000000
+        03000000 09000000 0001000000000000 4000000000000000
+        c0 6869 {padding} 21"
+    ));
+    let bulk =
+        Bulk { transfer: 42, host_chunk: 20, device_chunk: 27, staged: true, separate: false };
+    let entries = [
+        (2, Host, Route::Inline),
+        (0, Device, Route::Inline),
+        (1 << 16, Host, Route::Lent),
+        (1 << 20, Host, Route::Alone),
+        (10, Device, Route::NewPack),
+        (20, Device, Route::Packed),
+        (1, Host, Route::Inline),
+    ]
+    .map(|(len, kind, route)| Entry { len, kind, route });
+    let note = LoanNote { slot: 3, slab: FileId { descriptor: 9, inode: 256 }, offset: 64 };
+
+    let parcel = Parcel::decode(&sample).unwrap();
+    assert_eq!((parcel.bulk, parcel.header_len), (bulk, 1));
+    assert!(parcel.entries().eq(entries) && parcel.notes().eq([note]));
+    let segments = parcel::segments(parcel.entries());
+    let layout: Vec<_> =
+        segments.iter().map(|segment| (segment.len, &segment.frames[..])).collect();
+    assert_eq!(layout, [(1 << 20, &[(3, 0)][..]), (276, &[(4, 0), (5, 256)])]);
+
+    let mut written = Vec::new();
+    let inline = [&b"hi"[..], b"", b"!"].into_iter();
+    Parcel::encode(&mut written, bulk, &entries, [note].into_iter(), &[0xc0], inline);
+    assert_eq!(written, sample);
+}
+
+/// Both sides work a record's charge out for themselves, so it is part of the wire.
+#[test]
+fn the_charge_for_a_record() {
+    assert_eq!(charge(8, 0, false), 264);
+    assert_eq!(charge(100, 3, true), 8_740);
+}
+
+fn hex(text: &str) -> Vec<u8> {
+    let digits: String = text.split_whitespace().collect();
+    let byte = |start| u8::from_str_radix(&digits[start..start + 2], 16).unwrap();
+    (0..digits.len()).step_by(2).map(byte).collect()
+}

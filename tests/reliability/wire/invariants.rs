@@ -1,0 +1,100 @@
+//! What must hold for any bytes at all. The property tests and the fuzz targets both call these.
+
+use serde::de::IgnoredAny;
+use ucx_comm::protocol::hello::{self, Hello, Invitation};
+use ucx_comm::protocol::parcel::{self, Parcel, Route};
+use ucx_comm::protocol::python;
+use ucx_comm::protocol::record::{Prefix, Record};
+use ucx_comm::{ErrorKind, Message};
+
+pub fn record(bytes: &[u8]) {
+    let Ok((prefix, rest)) = Prefix::decode(bytes) else { return };
+    assert_eq!([&prefix.encode(), rest].concat(), bytes);
+    let Ok(record) = Record::decode(rest) else { return };
+    let mut encoded = Vec::new();
+    record.encode(&mut encoded);
+    assert_eq!(Record::decode(&encoded), Ok(record));
+    assert!(encoded.len() <= rest.len());
+}
+
+/// An accepted parcel can be taken apart without further checks.
+pub fn parcel(bytes: &[u8]) {
+    let Ok(parcel) = Parcel::decode(bytes) else { return };
+    let entries: Vec<_> = parcel.entries().collect();
+    let routed = |route| entries.iter().filter(move |entry| entry.route == route);
+    assert_eq!(entries.iter().map(|entry| entry.len).sum::<usize>(), parcel.totals.payload);
+    assert_eq!(parcel.notes().count(), routed(Route::Lent).count());
+
+    let inline = routed(Route::Inline).filter(|entry| entry.len > 0);
+    let end = inline.fold(0, |used, entry| parcel::inline_offset(used) + entry.len);
+    assert_eq!(parcel.header_len + end, parcel.contents.len());
+
+    let segments = parcel::segments(parcel.entries());
+    assert_eq!(parcel.totals.has_bulk, !segments.is_empty());
+    let mut placed = vec![0; entries.len()];
+    for segment in segments {
+        let mut end = 0;
+        for (index, offset) in segment.frames {
+            assert!(offset >= end && offset % parcel::alignment(segment.kind) == 0);
+            assert_eq!(entries[index].kind, segment.kind);
+            end = offset + entries[index].len;
+            placed[index] += 1;
+        }
+        assert_eq!(end, segment.len);
+    }
+    for (entry, times) in entries.iter().zip(placed) {
+        assert_eq!(times, usize::from(!matches!(entry.route, Route::Inline | Route::Lent)));
+    }
+}
+
+pub fn handshake(bytes: &[u8]) {
+    if let Ok(tag) = hello::read_greeting(bytes) {
+        assert!(bytes.starts_with(&hello::greeting(tag)));
+    }
+    match Hello::decode(bytes) {
+        Ok(hello) => {
+            assert_eq!(Hello::decode(&hello.encode()).unwrap(), hello);
+            assert!(u32::try_from(hello.limits.longest_record()).is_ok());
+        }
+        Err(error) => assert_eq!(error.kind(), ErrorKind::Protocol),
+    }
+    if let Ok(invitation) = Invitation::decode(bytes) {
+        assert_eq!(Invitation::decode(&invitation.encode()), Ok(invitation));
+    }
+}
+
+pub fn python(bytes: &[u8]) {
+    if let Ok(len) = python::read_object_len(bytes) {
+        assert_eq!((len as u64).to_le_bytes(), bytes);
+    }
+
+    let mut frames = Vec::new();
+    if python::read_multi_header(bytes, &mut frames).is_ok() {
+        let mut again = Vec::new();
+        let [header] = &python::multi_headers(&frames)[..] else { panic!("too many frames") };
+        assert_eq!(python::read_multi_header(header, &mut again), Ok(false));
+        assert_eq!(again, frames);
+    }
+
+    let Some((prelude, table)) = bytes.split_at_checked(python::DASK_PRELUDE_LEN) else { return };
+    let Ok(count) = python::read_dask_prelude(prelude) else { return };
+    assert_eq!(python::read_dask_prelude(&python::dask_prelude(count)), Ok(count));
+    let Some(count) = count else { return };
+    if let Ok(frames) = python::read_dask_table(table, count) {
+        assert_eq!(frames.len(), count);
+        assert_eq!(python::read_dask_table(&python::dask_table(&frames), count), Ok(frames));
+    }
+}
+
+/// Neither deep nesting nor a huge declared length does more than fail.
+pub fn header(bytes: &[u8]) {
+    let message = Message::from_raw_header(bytes.to_vec());
+    let decoded = [
+        message.header::<IgnoredAny>().map(drop),
+        message.header::<serde_json::Value>().map(drop),
+        message.header::<(u64, Vec<&str>, Option<&[u8]>)>().map(drop),
+    ];
+    for error in decoded.into_iter().filter_map(Result::err) {
+        assert!(matches!(error.kind(), ErrorKind::Header | ErrorKind::LimitExceeded));
+    }
+}
