@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{OnceLock, Weak};
 use std::time::Duration;
 
-use parking_lot::{Mutex, ReentrantMutex};
+use parking_lot::{Mutex, RwLock};
 use ucx_sys::{self as sys, Ucx};
 
 use crate::{Result, error};
@@ -23,7 +23,7 @@ const SIGNALS: [(c_int, &str); 5] = [
 pub(super) const EXIT_WAIT: Duration = Duration::from_secs(2);
 
 static EXITING: AtomicBool = AtomicBool::new(false);
-static GATE: ReentrantMutex<()> = ReentrantMutex::new(());
+static GATE: RwLock<()> = RwLock::new(());
 static RUNNING: Mutex<Vec<Weak<dyn Freeze>>> = Mutex::new(Vec::new());
 
 thread_local!(static QUIET: Cell<bool> = const { Cell::new(false) });
@@ -76,17 +76,16 @@ pub(super) fn freeze_at_exit(running: Weak<dyn Freeze>) {
     all.push(running);
 }
 
-/// Creates or destroys something of UCX's, unless the process is exiting. One thread does so at a
-/// time, as these calls change state that UCX shares between contexts without locking all of it.
+/// Makes UCX calls outside any worker's lock, unless the process is exiting.
 pub(super) fn unless_exiting<T>(calls: impl FnOnce() -> T) -> Option<T> {
-    let _gate = GATE.lock();
+    let _gate = GATE.read_recursive();
     (!EXITING.load(Ordering::Acquire)).then(calls)
 }
 
 /// Keeps other threads out of UCX while its destructors run.
 extern "C" fn at_exit() {
     EXITING.store(true, Ordering::Release);
-    drop(GATE.try_lock_for(EXIT_WAIT));
+    drop(GATE.try_write_for(EXIT_WAIT));
     let running = std::mem::take(&mut *RUNNING.lock());
     for engine in running.iter().filter_map(Weak::upgrade) {
         engine.freeze();

@@ -21,7 +21,9 @@ use crate::{ErrorKind, Result, error};
 /// Our records' active-message id. ucxx uses 0.
 pub(super) const RECORD_ID: u32 = 1;
 /// How long a dying worker waits for its endpoints to finish closing.
-const CLOSE_WAIT: Duration = Duration::from_millis(20);
+const CLOSE_WAIT: Duration = Duration::from_millis(10);
+/// How many turns it takes after the last event.
+const DRY_TURNS: u32 = 8;
 
 pub(crate) struct Worker {
     pub(super) raw: sys::ucp_worker_h,
@@ -179,6 +181,16 @@ impl Worker {
         unsafe { self.notes.as_ref() }
     }
 
+    /// Lets UCX finish its closes and run what it has put off. It frees memory twice if it is
+    /// destroyed with such a callback still queued, and some of those do not count as progress.
+    fn run_dry(&mut self) {
+        let (start, mut idle_turns) = (Instant::now(), 0);
+        while idle_turns < DRY_TURNS {
+            let busy = self.progress(&mut |_| {}) || self.is_closing_endpoints();
+            idle_turns = if busy && start.elapsed() < CLOSE_WAIT { 0 } else { idle_turns + 1 };
+        }
+    }
+
     fn destroy(&mut self) {
         for key in self.listeners.iter().map(|(key, _)| key).collect::<Vec<_>>() {
             self.close_listener(key);
@@ -186,12 +198,9 @@ impl Worker {
         for id in self.endpoints.iter().map(|(_, open)| open.id).collect::<Vec<_>>() {
             self.close_endpoint(id);
         }
-        let start = Instant::now();
-        while self.is_closing_endpoints() && start.elapsed() < CLOSE_WAIT {
-            self.progress(&mut |_| {});
-        }
+        self.run_dry();
         self.discard_unexpected(0, 0);
-        self.settle();
+        self.run_dry();
         *self.context.stranded.lock() |= !self.requests.is_empty();
         for (_, pending) in &self.requests {
             // SAFETY: this only suppresses the callback. The request's memory is kept until below.
