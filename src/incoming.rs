@@ -98,7 +98,7 @@ impl Incoming {
         let (lease, area) = Lease::new(buffer, extent);
         let usable = self.claim().check_target(area.device().is_some());
         match usable.and(area.fitted(info.len())) {
-            Ok(area) => self.targets[index] = Target::Buffer(area),
+            Ok(area) => self.targets[index] = Target::Buffer(area.into()),
             Err(error) => return Err(BufferError::new(error, lease.into_inner().ok())),
         }
         Ok(lease)

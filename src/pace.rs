@@ -36,6 +36,11 @@ pub(crate) fn poll_proceed(cx: &mut Context<'_>) -> Poll<()> {
     Poll::Ready(())
 }
 
+/// Notes an operation that may have been long, so that the next one reads the clock.
+pub(crate) fn took_a_while() {
+    OPERATIONS.set(OPERATIONS_PER_LOOK - 1);
+}
+
 /// Notes that the running task is about to give up the thread.
 pub(crate) fn yielded() {
     SLICE_START.set(None);

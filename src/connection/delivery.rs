@@ -69,7 +69,7 @@ pub(super) struct Offer {
 pub(super) enum Slot {
     Frame(Frame),
     /// In a buffer that a caller gave.
-    Buffer(Area),
+    Buffer(Box<Area>),
 }
 
 /// Where the receiver wants a frame.
@@ -79,7 +79,7 @@ pub(crate) enum Target {
     #[default]
     Default,
     Pool(MemoryKind),
-    Buffer(Area),
+    Buffer(Box<Area>),
     Nowhere,
     /// It is on its way to where it was wanted.
     Met,
@@ -229,7 +229,7 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
                 (Some(kind), _, Slot::Frame(frame)) if frame.kind() == kind => continue,
                 (Some(kind), ..) => connection.copy_to_pool(slot.clone(), kind).await?,
                 (None, Target::Buffer(area), _) => {
-                    Layout::copy(slot.clone().into_area(), area.clone()).await?;
+                    Layout::copy(slot.clone().into_area(), Area::clone(&area)).await?;
                     Slot::Buffer(area)
                 }
                 (None, Target::Nowhere, _) => Slot::Frame(Frame::default()),
@@ -260,7 +260,7 @@ impl<C: Deref<Target = Arc<Connection>>> Drop for Claim<C> {
 enum Landing {
     /// Pool memory, with each frame's index and range.
     Pool(Region, Vec<(usize, std::ops::Range<usize>)>),
-    Buffer(usize, Area),
+    Buffer(usize, Box<Area>),
 }
 
 impl Consignment {
@@ -338,7 +338,7 @@ impl Slot {
     fn into_area(self) -> Area {
         match self {
             Self::Frame(frame) => frame.into(),
-            Self::Buffer(area) => area,
+            Self::Buffer(area) => *area,
         }
     }
 
@@ -381,7 +381,7 @@ impl Connection {
                     areas.push((offset, region.clone().into()));
                     landings.push(Landing::Pool(region, vec![(index, 0..info.len())]));
                 } else if let Target::Buffer(area) = &targets[index] {
-                    areas.push((offset, area.clone()));
+                    areas.push((offset, Area::clone(area)));
                     landings.push(Landing::Buffer(index, area.clone()));
                 }
             }

@@ -11,8 +11,8 @@ pub(super) struct Outbox {
     endpoint: EndpointId,
     next: Prefix,
     fragment: usize,
-    /// Control records, which often arise where UCX cannot be called.
-    queued: Vec<Vec<u8>>,
+    /// Control records, which often arise where UCX cannot be called, and where each ends.
+    queued: (Vec<u8>, Vec<usize>),
     record: Vec<u8>,
     piece: Vec<u8>,
 }
@@ -20,19 +20,26 @@ pub(super) struct Outbox {
 impl Outbox {
     pub(super) fn new(endpoint: EndpointId, peer_id: u32, fragment: usize) -> Self {
         let next = Prefix { connection: peer_id, sequence: 0 };
-        Self { endpoint, next, fragment, queued: Vec::new(), record: Vec::new(), piece: Vec::new() }
+        Self {
+            endpoint,
+            next,
+            fragment,
+            queued: Default::default(),
+            record: Vec::new(),
+            piece: Vec::new(),
+        }
     }
 
     /// Queues a record for the next [`flush`](Self::flush), which comes before the lock is released.
     pub(super) fn queue(&mut self, record: Record<'_>) {
-        let mut bytes = Vec::with_capacity(32);
-        record.encode(&mut bytes);
-        self.queued.push(bytes);
+        let (bytes, ends) = &mut self.queued;
+        record.encode(bytes);
+        ends.push(bytes.len());
     }
 
     #[inline]
     pub(super) fn has_queued(&self) -> bool {
-        !self.queued.is_empty()
+        !self.queued.1.is_empty()
     }
 
     #[inline]
@@ -43,14 +50,19 @@ impl Outbox {
     }
 
     fn send_queued(&mut self, worker: Option<&mut Worker>) {
-        let queued = std::mem::take(&mut self.queued);
-        let Some(worker) = worker else { return };
-        for record in queued {
-            self.send(worker, |out| {
-                out.extend_from_slice(&record);
-                0
-            });
+        let (mut bytes, mut ends) = std::mem::take(&mut self.queued);
+        if let Some(worker) = worker {
+            let mut start = 0;
+            for &end in &ends {
+                self.send(worker, |out| {
+                    out.extend_from_slice(&bytes[std::mem::replace(&mut start, end)..end]);
+                    0
+                });
+            }
         }
+        bytes.clear();
+        ends.clear();
+        self.queued = (bytes, ends);
     }
 
     /// Sends the record that `encode` appends. That returns the length of the payload at its end,

@@ -137,7 +137,7 @@ impl Connection {
             };
             claim.describe().await?;
             let len = claim.infos().first().map_or(0, FrameInfo::len);
-            claim.bring(vec![Target::Buffer(area.fitted(len)?)]).await?;
+            claim.bring(vec![Target::Buffer(area.fitted(len)?.into())]).await?;
             Ok(len)
         };
         let landed = landing.await;

@@ -86,7 +86,7 @@ impl Route {
             lanes.iter().any(|lane| names.iter().any(|name| lane.transport.starts_with(name)))
         };
         let (host, fragment, host_chunk, pack_below) = if uses(&["posix", "sysv"]) {
-            (Transport::SharedMemory, 8 << 10, 19, 16 << 10)
+            (Transport::SharedMemory, 8 << 10, 20, 16 << 10)
         } else if uses(&["rc_", "dc_", "ud_", "srd"]) {
             (Transport::Rdma, 8 << 10, 24, 16 << 10)
         } else if uses(&["tcp"]) {
@@ -104,7 +104,7 @@ impl Route {
             fragment,
             stages_device: !(ipc || their_cuda && host == Transport::Rdma),
             host_chunk,
-            host_packing: Packing { below: pack_below, up_to: 1 << host_chunk.min(20) },
+            host_packing: Packing { below: pack_below, up_to: 1 << 20 },
         }
     }
 

@@ -10,8 +10,8 @@ use super::Connection;
 use crate::memory::{Layout, Region, Stage};
 use crate::protocol::Malformed;
 use crate::protocol::parcel::Bulk;
-use crate::ucp::{Request, Status};
-use crate::{MemoryKind, Result};
+use crate::ucp::{EndpointId, Request, Status, Worker};
+use crate::{MemoryKind, Result, Transport};
 
 /// How many whole chunks are in flight, and how many requests if they are smaller.
 const CHUNKS_IN_FLIGHT: usize = 4;
@@ -47,7 +47,8 @@ impl Run {
         (0..len.max(1)).step_by(chunk).map(move |start| start..len.min(start.saturating_add(chunk)))
     }
 
-    fn way(&self, range: Range<usize>) -> Way {
+    /// If `lists`, UCX is left to gather scattered host memory.
+    fn way(&self, range: Range<usize>, lists: bool) -> Way {
         if self.layout.is_hole(range.clone()) {
             return Way::Nowhere;
         }
@@ -55,6 +56,7 @@ impl Run {
             (Some(region), device) if device.is_none() || self.on_device => Way::Direct(region),
             (_, Some(device)) if self.on_device => Way::Staged(Stage::Device(device)),
             (_, Some(device)) => Way::Staged(Stage::Pinned(device)),
+            (_, None) if lists => Way::List,
             (_, None) => Way::Staged(Stage::Host),
         }
     }
@@ -64,6 +66,7 @@ enum Way {
     /// The chunk is empty or unwanted. Receiving none of it releases its sender.
     Nowhere,
     Direct(Region),
+    List,
     Staged(Stage),
 }
 
@@ -78,6 +81,8 @@ pub(super) struct Transfer {
     direction: Direction,
     tag: u64,
     runs: Vec<Run>,
+    /// UCX copies into a shared-memory queue anyway, and can gather as it does.
+    lists: bool,
     /// Staging memory that is not in flight.
     spare: Vec<(Stage, Region)>,
     staged: usize,
@@ -102,12 +107,14 @@ impl Transfer {
         tag: u64,
         runs: Vec<Run>,
     ) -> Result<Self> {
+        let lists = direction == Direction::Send
+            && connection.route.transports.host() == Transport::SharedMemory;
         // For each kind of staging: how many chunks need it, and the longest.
         let mut needs = Vec::<(Stage, usize, usize)>::new();
         let mut staged = 0;
         for run in runs.iter().filter(|run| !run.layout.is_hole(0..run.layout.len())) {
             for range in run.chunks() {
-                let Way::Staged(stage) = run.way(range.clone()) else { continue };
+                let Way::Staged(stage) = run.way(range.clone(), lists) else { continue };
                 staged += range.len();
                 match needs.iter_mut().find(|(known, ..)| *known == stage) {
                     Some((_, count, longest)) => {
@@ -125,7 +132,7 @@ impl Transfer {
                 spare.push((stage, connection.resources.staging.alloc(stage, longest)?));
             }
         }
-        Ok(Self { direction, tag, runs, spare, staged, flight: VecDeque::new(), load: 0 })
+        Ok(Self { direction, tag, runs, lists, spare, staged, flight: VecDeque::new(), load: 0 })
     }
 
     /// Moves everything, in a job. The session has already counted it as sending or receiving.
@@ -177,32 +184,32 @@ impl Transfer {
         while self.load + weight > REQUESTS_IN_FLIGHT {
             self.land(connection).await?;
         }
-        let (region, staging) = match self.runs[run].way(range.clone()) {
-            Way::Nowhere => (Region::empty(), None),
-            Way::Direct(region) => (region, None),
+        let (mut wanted, mut staging) = (true, None);
+        let request = match self.runs[run].way(range.clone(), self.lists) {
+            Way::Nowhere => {
+                wanted = range.is_empty();
+                connection.post_bulk(self.direction, self.tag, &Region::empty())
+            }
+            Way::Direct(region) => connection.post_bulk(self.direction, self.tag, &region),
+            Way::List => {
+                let list = self.runs[run].layout.list(range.clone());
+                connection.post(Direction::Send, |worker, id| worker.send_list(id, self.tag, &list))
+            }
             Way::Staged(stage) => {
-                let staging = loop {
+                let (_, region) = staging.insert(loop {
                     match self.spare.iter().position(|(kind, _)| *kind == stage) {
                         Some(free) => break self.spare.swap_remove(free),
                         None => self.land(connection).await?,
                     }
-                };
+                });
                 if self.direction == Direction::Send {
-                    self.runs[run].layout.gather(range.clone(), &staging.1).await?;
+                    self.runs[run].layout.gather(range.clone(), region).await?;
                 }
-                (staging.1.slice(0..range.len()), Some(staging))
+                connection.post_bulk(self.direction, self.tag, &region.slice(0..range.len()))
             }
         };
-        let request = connection.post_bulk(self.direction, self.tag, &region);
         self.load += weight;
-        self.flight.push_back(Chunk {
-            request,
-            run,
-            wanted: region.len() == range.len(),
-            range,
-            staging,
-            weight,
-        });
+        self.flight.push_back(Chunk { request, run, range, wanted, staging, weight });
         Ok(())
     }
 
@@ -229,13 +236,22 @@ impl Transfer {
 
 impl Connection {
     pub(super) fn post_bulk(&self, direction: Direction, tag: u64, region: &Region) -> Request {
-        self.with(|session, io| match (&mut io.worker, direction) {
-            (Some(worker), Direction::Send) if session.failure.is_none() => {
-                worker.send_tag(self.endpoint, tag, region)
-            }
-            // What a Python peer sent eagerly can be received after it has gone.
-            (Some(worker), Direction::Receive) if session.failure.is_none() || self.is_python() => {
-                worker.recv_tag(self.endpoint, tag, region)
+        self.post(direction, |worker, id| match direction {
+            Direction::Send => worker.send_tag(id, tag, region),
+            Direction::Receive => worker.recv_tag(id, tag, region),
+        })
+    }
+
+    fn post(
+        &self,
+        direction: Direction,
+        operation: impl FnOnce(&mut Worker, EndpointId) -> Request,
+    ) -> Request {
+        // What a Python peer sent eagerly can be received after it has gone.
+        let outlives = direction == Direction::Receive && self.is_python();
+        self.with(|session, io| match &mut io.worker {
+            Some(worker) if session.failure.is_none() || outlives => {
+                operation(worker, self.endpoint)
             }
             _ => Request::Done(Err(Status::CANCELED)),
         })

@@ -20,6 +20,18 @@ pub(crate) struct Layout {
     keep: Keep,
 }
 
+/// Live host memory, as the addresses and lengths of an `iovec` array.
+pub(crate) struct List {
+    entries: Vec<[usize; 2]>,
+    _keep: Keep,
+}
+
+impl List {
+    pub(crate) fn entries(&self) -> &[[usize; 2]] {
+        &self.entries
+    }
+}
+
 /// One copy between two live spans of the same length.
 #[derive(Clone, Copy)]
 pub(super) struct Move {
@@ -30,16 +42,20 @@ pub(super) struct Move {
 impl Layout {
     /// Puts each area at its offset. They must be in order, and within `len`.
     pub(crate) fn new(len: usize, areas: impl IntoIterator<Item = (usize, Area)>) -> Self {
-        let (mut pieces, mut ready, mut keeps) = (Vec::new(), Vec::new(), Vec::<Keep>::new());
+        let areas = areas.into_iter();
+        let mut pieces = Vec::with_capacity(areas.size_hint().0);
+        let (mut ready, mut keeps) = (Vec::new(), Vec::<Keep>::new());
         let mut end = 0;
         for (offset, area) in areas {
             assert!(offset >= end, "areas are in order");
             end = offset;
-            for span in area.spans().filter(|span| span.len > 0) {
+            area.spans().filter(|span| span.len > 0).for_each(|span| {
                 pieces.push((end, span));
                 end += span.len;
+            });
+            if !area.ready.is_empty() {
+                ready.extend(area.ready);
             }
-            ready.extend(area.ready);
             if !keeps.last().is_some_and(|last| Arc::ptr_eq(last, &area.region.keep)) {
                 keeps.push(area.region.keep);
             }
@@ -77,6 +93,24 @@ impl Layout {
     pub(crate) fn direct(&self, range: Range<usize>) -> Option<Region> {
         let (_, span) = self.within(range.clone()).next()?;
         (span.len == range.len() && span.direct).then(|| Region { span, keep: self.keep.clone() })
+    }
+
+    /// `range`, which is all on the host, as a list for UCX to gather. Padding reads as zeros.
+    pub(crate) fn list(&self, range: Range<usize>) -> Arc<List> {
+        static ZEROS: [u8; 256] = [0; 256];
+        let (mut entries, mut end) = (Vec::new(), 0);
+        for (offset, span) in
+            self.within(range.clone()).chain([(range.len(), Span::host(ZEROS.as_ptr(), 0))])
+        {
+            assert!(span.device.is_none(), "a list holds only host memory");
+            let padding = &ZEROS[..offset - end];
+            let both = [Span::host(padding.as_ptr(), padding.len()), span];
+            entries.extend(
+                both.into_iter().filter(|span| span.len > 0).map(|span| [span.address, span.len]),
+            );
+            end = offset + span.len;
+        }
+        Arc::new(List { entries, _keep: self.keep.clone() })
     }
 
     /// Copies `range` to the start of `into`. On the host, holes become zeros.

@@ -37,7 +37,7 @@ pub(crate) use buffer::Extent;
 pub(crate) use cuda::bind_thread;
 pub(crate) use device::Device;
 pub(crate) use host::{HOST_ALIGN, aligned_buffer, aligned_copy};
-pub(crate) use layout::Layout;
+pub(crate) use layout::{Layout, List};
 pub(crate) use loan::{Borrower, FileId, Ledger, Loan};
 pub(crate) use region::{Area, Keep, Region};
 pub(crate) use staging::{Stage, Staging};

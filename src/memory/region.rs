@@ -56,7 +56,12 @@ pub(crate) struct Region {
 
 impl Region {
     pub(crate) fn empty() -> Self {
-        Self { span: Span::host(std::ptr::dangling(), 0), keep: Arc::new(()) }
+        Self::holding(Arc::new(()))
+    }
+
+    /// An empty region that keeps something else alive.
+    pub(crate) fn holding(keep: Keep) -> Self {
+        Self { span: Span::host(std::ptr::dangling(), 0), keep }
     }
 
     pub(crate) fn slice(&self, range: Range<usize>) -> Self {

@@ -278,6 +278,7 @@ impl<D: Dispatch> Engine<D> {
     /// Waits for `job`, progressing the worker meanwhile. `None` if the runtime shut down first.
     pub(crate) fn poll_job<T>(&self, cx: &mut Context<'_>, job: &mut Job<T>) -> Poll<Option<T>> {
         let task = job.0.as_mut().expect("only `drop` takes the task");
+        pace::took_a_while();
         if !task.is_finished() {
             let _ = self.poll_until(cx, Patience::Spin, |_, _| task.is_finished().then_some(()));
         }

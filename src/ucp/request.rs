@@ -13,7 +13,7 @@ use super::callbacks::{self, Token};
 use super::listener::Knock;
 use super::worker::RECORD_ID;
 use super::{EndpointId, Status, Worker};
-use crate::memory::{Keep, Region};
+use crate::memory::{Keep, List, Region};
 
 /// The bytes received, or zero for other operations.
 type Outcome = Result<usize, Status>;
@@ -133,6 +133,31 @@ impl Worker {
             (
                 unsafe {
                     (api.ucp_tag_send_nbx)(endpoint, from.as_ptr().cast(), from.len(), tag, params)
+                },
+                0,
+            )
+        })
+    }
+
+    /// Sends the list's memory as one message.
+    pub(crate) fn send_list(&mut self, id: EndpointId, tag: u64, list: &Arc<List>) -> Request {
+        const { assert!(size_of::<sys::ucp_dt_iov_t>() == size_of::<[usize; 2]>()) };
+        let Some(endpoint) = self.endpoint(id) else { return Request::Done(Err(Status::CANCELED)) };
+        let (entries, owner) = (list.entries(), Region::holding(list.clone()));
+        self.post(id, Kind::Send, Some(&owner), |api, params| {
+            params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_DATATYPE;
+            params.datatype = sys::UCP_DATATYPE_IOV.into();
+            // SAFETY: the endpoint is open, the entries are laid out as UCX's are, and `post` keeps
+            // the list, which keeps their memory.
+            (
+                unsafe {
+                    (api.ucp_tag_send_nbx)(
+                        endpoint,
+                        entries.as_ptr().cast(),
+                        entries.len(),
+                        tag,
+                        params,
+                    )
                 },
                 0,
             )
