@@ -89,6 +89,11 @@ impl Drop for Allocation {
     }
 }
 
+/// The bytes that no process is using, on the card that is current.
+pub fn free_memory() -> Result<f64> {
+    Ok(result::mem_get_info()?.0 as f64)
+}
+
 /// At most 16 of `items`, evenly spread, since each look at device memory is slow.
 pub fn sample<T>(items: impl ExactSizeIterator<Item = T>) -> impl Iterator<Item = T> {
     let step = items.len() / 16 + 1;

@@ -176,8 +176,8 @@ pub enum Metric {
     Growth,
     /// The same, for the leader alone.
     SenderGrowth,
-    /// The most bytes of the device pool in use at once.
-    DevicePeak,
+    /// Bytes by which the card's free memory falls from where it stood with the buffers ready.
+    DeviceGrowth,
     /// What the slowest sender delivers, as a fraction of the mean.
     Fairness,
 }

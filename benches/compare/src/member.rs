@@ -7,6 +7,7 @@ use std::{io, mem};
 use anyhow::{Context as _, Result};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
+use crate::cuda;
 use crate::job::{Metric, Outcome, Work};
 use crate::link::{Lap, Link, Role, Run};
 use crate::usage::{self, Meter, quantile};
@@ -18,6 +19,7 @@ pub struct Member {
     link: Link,
     timer: bool,
     resident: Option<f64>,
+    free_on_device: Option<f64>,
     run: Run,
     left_in_batch: usize,
     /// When each batch of this run began, and when the last one ended.
@@ -33,6 +35,7 @@ impl Member {
             link: Link::new(io::stdin().as_fd().try_clone_to_owned()?.into())?,
             timer: false,
             resident: None,
+            free_on_device: None,
             run: Run::default(),
             left_in_batch: 0,
             marks: Vec::new(),
@@ -104,12 +107,17 @@ impl Member {
         self.run = run.unwrap_or_default();
         self.marks = Vec::with_capacity(self.run.batches + 1);
         if run.is_none() {
+            self.free_on_device = None;
             let growth = usage::peak_resident() - self.resident.take().unwrap_or_default();
             self.outcome.figures.insert(Metric::Growth, growth.max(0.0));
             if self.role.leads {
                 self.outcome.figures.insert(Metric::SenderGrowth, growth.max(0.0));
             }
             return Ok(false);
+        }
+        // Only now has every member got its buffers.
+        if self.role.gpu && self.free_on_device.is_none() {
+            self.free_on_device = Some(cuda::free_memory()?);
         }
         self.meter = Some(Meter::start(self.timer));
         Ok(self.advance())
@@ -120,7 +128,10 @@ impl Member {
             self.resident = Some(usage::resident()?);
             return Ok(Lap::default());
         };
-        let usage = meter.stop(self.run.batches * self.run.batch);
+        let mut usage = meter.stop(self.run.batches * self.run.batch);
+        if let Some(before) = self.free_on_device {
+            usage.figures.insert(Metric::DeviceGrowth, (before - cuda::free_memory()?).max(0.0));
+        }
         let mut times: Vec<_> =
             self.marks.windows(2).map(|m| (m[1] - m[0]).as_secs_f64()).collect();
         let median = quantile(&mut times, 0.5) / self.run.batch as f64;

@@ -50,10 +50,10 @@ pub fn costs() -> Vec<Row> {
             .target(AtMost(2e-3))
             .pace(8.0)
             .once(),
-        Row::new("gpu-memory", "GPU, device memory that stages a `CudaSlice`")
-            .cell("2 GiB", Fresh(Ours, echo(CudaSlice, 2 * GIB)), Metric::DevicePeak)
-            .cell("1 GiB", Fresh(Ours, echo(CudaSlice, GIB)), Metric::DevicePeak)
-            .target(Within(1.0, "1 GiB"))
+        Row::new("gpu-memory", "GPU, device memory that stages a `CudaSlice`, both sides")
+            .cell("2 GiB", Fresh(Ours, echo(CudaSlice, 2 * GIB)), Metric::DeviceGrowth)
+            .cell("1 GiB", Fresh(Ours, echo(CudaSlice, GIB)), Metric::DeviceGrowth)
+            .target(WithinOr(1.0, 8e6, "1 GiB"))
             .once(),
         Row::new("gpu-pinned", "GPU over TCP only, host memory that stages it")
             .cell("500 MB", Fresh(OursTcp, echo(Device, 500 * MB)), Metric::Growth)

@@ -5,7 +5,7 @@ use crate::job::Metric;
 pub fn figure(metric: Metric, value: f64) -> String {
     match metric {
         Metric::Time | Metric::BaselineTime | Metric::Lateness => seconds(value),
-        Metric::Growth | Metric::SenderGrowth | Metric::DevicePeak => bytes(value),
+        Metric::Growth | Metric::SenderGrowth | Metric::DeviceGrowth => bytes(value),
         Metric::Cpu | Metric::Fairness => format!("{}%", number(100.0 * value)),
         Metric::Allocations => number(value),
     }

@@ -5,7 +5,7 @@ use ucx_comm::{DeviceBuffer, DevicePool, Frame, Pages};
 
 use super::{Side, TAG};
 use crate::cuda::{self, Gpu};
-use crate::job::{Memory, Metric, Pattern, Work};
+use crate::job::{Memory, Pattern, Work};
 
 pub async fn run(side: &mut Side, work: &Work, gpu: &Gpu) -> Result<()> {
     let pool = side.context.device_pool()?.clone();
@@ -22,7 +22,6 @@ pub async fn run(side: &mut Side, work: &Work, gpu: &Gpu) -> Result<()> {
         (Pattern::Pages, _) => pages(side, work, gpu, &pool).await?,
         (pattern, _) => bail!("{pattern:?} is measured on the host only"),
     }
-    side.member.outcome.figures.insert(Metric::DevicePeak, pool.stats().peak_used as f64);
     Ok(())
 }
 

@@ -17,7 +17,7 @@ const WINDOW: usize = 50;
 
 pub async fn serve(mut member: Member) -> Result<()> {
     let gpu = member.role.gpu.then(Gpu::open).transpose()?;
-    let mut worker = Worker::new()?;
+    let mut worker = Worker::new(gpu.is_some())?;
     let leads = member.role.leads;
     let detection = member.role.peer != Peer::Undetected;
     // As in the library, shared memory is reached by worker address, and all else by socket.

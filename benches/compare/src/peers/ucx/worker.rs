@@ -30,11 +30,14 @@ struct Events {
 }
 
 impl Worker {
-    pub fn new() -> Result<Self> {
+    pub fn new(gpu: bool) -> Result<Self> {
         let api = &ucx_sys::load()?.api;
         let events: &Events = Box::leak(Box::default());
+        // Unless told that memory is the host's, UCX may ask CUDA each time, for microseconds.
+        let hint = if gpu { 0 } else { UCP_OP_ATTR_FIELD_MEMORY_TYPE };
         let callback = |cb| ucp_request_param_t {
-            op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+            op_attr_mask: UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | hint,
+            memory_type: UCS_MEMORY_TYPE_HOST,
             cb,
             user_data: events.as_arg(),
             ..Default::default()
