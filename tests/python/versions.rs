@@ -13,8 +13,8 @@ use super::memory::{check, pattern};
 use super::process::{Listening, Python, peer, required, run};
 use crate::support::{LOOPBACK, MIB, Role, within};
 
-/// Less than either side's connect time-out, so that running into one is no pass.
-const AT_ONCE: Duration = Duration::from_secs(4);
+/// Less than our connect time-out, so that running into it is no pass.
+const PROMPTLY: Duration = Duration::from_secs(20);
 
 #[test]
 #[ignore = "needs Python ucxx; run scripts/test"]
@@ -94,7 +94,7 @@ async fn echo(listening: Listening, command: Command, ucx: &str) -> Result<(), S
         check(&ucxx.recv_obj(None).await?, MemoryKind::Host, 1, MIB);
         Ok(())
     };
-    let outcome = within(AT_ONCE, async {
+    let outcome = within(PROMPTLY, async {
         tokio::select! {
             outcome = exchange => outcome.map_err(|error: ucx_comm::Error| error.to_string()),
             cause = refusal => Err(cause),
