@@ -30,7 +30,10 @@ pub struct DevicePool {
 }
 
 impl DevicePool {
-    /// A pool on GPU `ordinal`, in its primary context. Starting that context can take a second.
+    /// A pool on GPU `ordinal`, in its primary context.
+    ///
+    /// The first one for a GPU blocks: it starts that context, which can take a second, and loads a
+    /// kernel, for which CUDA waits until those already running have finished.
     ///
     /// # Errors
     ///
@@ -38,6 +41,7 @@ impl DevicePool {
     pub fn new(ordinal: usize, options: PoolOptions) -> Result<Self> {
         let device = Device::open(ordinal)?;
         let bounds = options.resolve(Some(&|| device.total_memory()))?;
+        device.load_kernel()?;
         Ok(Self { arena: Arena::new("device pool", bounds, move |len| device.slab(len))?, device })
     }
 

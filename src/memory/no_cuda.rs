@@ -26,6 +26,10 @@ impl Device {
         unsupported()
     }
 
+    pub(super) fn load_kernel(self) -> Result<()> {
+        unsupported()
+    }
+
     pub(super) fn total_memory(self) -> Result<usize> {
         unsupported()
     }

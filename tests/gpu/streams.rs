@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 
-use ucx_comm::cudarc::driver::{CudaView, CudaViewMut, DevicePtr};
+use ucx_comm::cudarc::driver::{CudaContext, CudaStream, CudaView, CudaViewMut, DevicePtr};
 use ucx_comm::{DeviceBuffer, Foreign};
 
 use crate::fixture::echo;
@@ -26,10 +26,10 @@ fn gated(test: impl AsyncFnOnce(&Gpu, &Gate, &There)) {
 }
 
 /// Holds `operation` back at the gate, while timers and other streams run, and then finishes it.
-async fn through<T>(gate: &Gate, gpu: &Gpu, operation: impl Future<Output = T>) -> T {
+async fn through<T>(gate: &Gate, stream: &CudaStream, operation: impl Future<Output = T>) -> T {
     let mut operation = pin!(operation);
     assert_pending(&mut operation).await;
-    let other = gpu.stream.context().new_stream().unwrap();
+    let other = stream.context().new_stream().unwrap();
     other.record_event(None).unwrap().synchronize().unwrap();
     gate.open();
     operation.await
@@ -53,14 +53,37 @@ fn a_send_waits_for_the_work_that_fills_its_buffer() {
 
         gate.shut();
         gpu.stream.memcpy_dtod(&source, &mut slice).unwrap();
-        through(gate, gpu, endpoint.send(TAG, slice)).await.unwrap();
+        through(gate, &gpu.stream, endpoint.send(TAG, slice)).await.unwrap();
         assert_echo(gpu, endpoint, 2).await;
 
         gate.shut();
         queue_copy(gpu, &source, &mut buffer);
-        through(gate, gpu, endpoint.send(TAG, buffer)).await.unwrap();
+        through(gate, &gpu.stream, endpoint.send(TAG, buffer)).await.unwrap();
         assert_echo(gpu, endpoint, 2).await;
     });
+}
+
+#[test]
+#[ignore = "needs a GPU; run scripts/test-gpu"]
+fn the_librarys_first_use_of_a_busy_gpu_blocks_nothing() {
+    Pair::new().env("CUDA_DEVICE_MAX_CONNECTIONS", "32").run(
+        async |Side { context, endpoint, .. }| {
+            let gpu = Gpu::new(context);
+            let received = endpoint.recv_message().await.unwrap();
+            assert_eq!(received.frames().len(), 3);
+            received.frames().iter().for_each(|frame| assert_pattern(&gpu.bytes(frame), 1, KIB));
+        },
+        async |Side { endpoint, .. }| {
+            let stream = CudaContext::new(0).unwrap().new_stream().unwrap();
+            let source = stream.clone_htod(&pattern(1, KIB)).unwrap();
+            let gate = Gate::new(&stream);
+            gate.shut();
+            // Three frames are enough to need the gather kernel.
+            let frames = [(); 3].map(|()| stream.clone_dtod(&source).unwrap());
+            let message = Message::new(&()).unwrap().with_frames(frames);
+            through(&gate, &stream, endpoint.send_message(message)).await.unwrap();
+        },
+    );
 }
 
 #[test]
@@ -71,7 +94,8 @@ fn a_receive_waits_for_the_work_that_still_uses_its_buffer() {
         endpoint.send(TAG, gpu.frame(Kind::Pool, 2, LEN)).await.unwrap();
         gate.shut();
         gpu.stream.memset_zeros(&mut slice).unwrap();
-        let (mut slice, _) = through(gate, gpu, endpoint.recv_into(TAG, slice)).await.unwrap();
+        let (mut slice, _) =
+            through(gate, &gpu.stream, endpoint.recv_into(TAG, slice)).await.unwrap();
         assert_pattern(&gpu.stream.clone_dtoh(&slice).unwrap(), 2, LEN);
 
         let buffer = gpu.buffer(&pattern(3, LEN));
@@ -79,7 +103,8 @@ fn a_receive_waits_for_the_work_that_still_uses_its_buffer() {
         gate.shut();
         let read = |view: CudaView<'_, u8>| gpu.stream.memcpy_dtod(&view, &mut slice);
         buffer.read(&gpu.stream, read).unwrap().unwrap();
-        let (buffer, _) = through(gate, gpu, endpoint.recv_into(TAG, buffer)).await.unwrap();
+        let (buffer, _) =
+            through(gate, &gpu.stream, endpoint.recv_into(TAG, buffer)).await.unwrap();
         assert_pattern(&gpu.stream.clone_dtoh(&slice).unwrap(), 3, LEN);
         assert_pattern(&gpu.download(&buffer.freeze()), 4, LEN);
     });
@@ -104,7 +129,7 @@ fn foreign_memory_waits_for_its_stream_or_event() {
                     false => foreign.on_stream(gpu.stream.cu_stream().cast()),
                 }
             };
-            through(gate, gpu, endpoint.send(TAG, foreign)).await.unwrap();
+            through(gate, &gpu.stream, endpoint.send(TAG, foreign)).await.unwrap();
             assert_echo(gpu, endpoint, seed).await;
         }
     });

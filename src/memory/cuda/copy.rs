@@ -7,6 +7,7 @@ use cudarc::driver::{result, sys};
 
 use super::Event;
 use super::driver::Doing;
+use super::kernel::{Function, Kernel};
 use crate::Result;
 use crate::memory::arena::Arena;
 use crate::memory::layout::Move;
@@ -24,7 +25,7 @@ const BLOCKS: usize = 8192;
 /// A GPU's stream and kernel.
 pub(super) struct Copier {
     stream: sys::CUstream,
-    kernel: sys::CUfunction,
+    pub(super) kernel: Kernel,
     /// Pinned memory for the kernel's tables.
     tables: Arc<Arena>,
 }
@@ -32,15 +33,9 @@ pub(super) struct Copier {
 impl Copier {
     /// The device's context is current.
     pub(super) fn new(device: Device) -> Result<Self> {
-        const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
-        // SAFETY: the image is PTX that ends with a zero, and the module is never unloaded.
-        let kernel = unsafe {
-            result::module::load_data(PTX.as_ptr().cast())
-                .and_then(|module| result::module::get_function(module, c"copy_pieces".into()))
-        };
         let stream = result::stream::create(result::stream::StreamKind::NonBlocking);
         Ok(Self {
-            kernel: kernel.doing("loading the copy kernel")?,
+            kernel: Kernel::new(device),
             stream: stream.doing("creating a stream")?,
             tables: Arena::new("table pool", Bounds::NONE, move |len| device.pinned_slab(len))?,
         })
@@ -51,8 +46,8 @@ impl Copier {
     /// # Safety
     ///
     /// As for [`copy`], and the context is current.
-    unsafe fn queue(&self, moves: &[Move], by_kernel: bool) -> Result<Option<Region>> {
-        if !by_kernel {
+    unsafe fn queue(&self, moves: &[Move], kernel: Option<Function>) -> Result<Option<Region>> {
+        let Some(Function(kernel)) = kernel else {
             for Move { from, to } in moves {
                 // SAFETY: the caller vouches for both spans.
                 unsafe {
@@ -67,7 +62,7 @@ impl Copier {
                 .doing("copying a buffer")?;
             }
             return Ok(None);
-        }
+        };
         let table = Region::from(self.tables.alloc(moves.len() * size_of::<[u64; 3]>())?);
         let rows = table.as_ptr().cast::<[u64; 3]>();
         for (index, Move { from, to }) in moves.iter().enumerate() {
@@ -81,14 +76,7 @@ impl Copier {
         let mut arguments = [(&raw const rows).cast_mut().cast::<c_void>()];
         // SAFETY: the kernel takes one pointer to such a table, and touches only its spans.
         unsafe {
-            result::launch_kernel(
-                self.kernel,
-                grid,
-                (THREADS, 1, 1),
-                0,
-                self.stream,
-                &mut arguments,
-            )
+            result::launch_kernel(kernel, grid, (THREADS, 1, 1), 0, self.stream, &mut arguments)
         }
         .doing("launching the copy kernel")?;
         Ok(Some(table))
@@ -110,12 +98,14 @@ pub(in crate::memory) async unsafe fn copy(
     let Some(device) = sides().flatten().next() else { return Ok(()) };
     let by_kernel =
         moves.len() > FEW && sides().all(|side| side.map_or(pinned, |gpu| gpu == device));
+    let gpu = device.gpu()?;
+    let kernel = if by_kernel { Some(gpu.copier.kernel.loaded().await?) } else { None };
     let (queued, running) = {
-        let copier = &device.gpu()?.copier;
+        let copier = &gpu.copier;
         let _context = device.enter()?;
         // SAFETY: the caller's promise, and `Running` holds `keep` until the GPU has finished.
         let (queued, end) =
-            unsafe { (copier.queue(&moves, by_kernel), Event::record(device, copier.stream)) };
+            unsafe { (copier.queue(&moves, kernel), Event::record(device, copier.stream)) };
         let table = queued.as_ref().ok().cloned();
         (queued, Running { end, keep: Arc::new((keep, table)) })
     };

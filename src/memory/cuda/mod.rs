@@ -3,6 +3,7 @@
 mod copy;
 mod driver;
 mod event;
+mod kernel;
 mod views;
 mod watcher;
 

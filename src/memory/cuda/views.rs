@@ -123,9 +123,8 @@ impl<T> Drop for Access<'_, T> {
         // This also makes `stream` wait for any other stream on which cudarc saw a view used.
         slice.leak();
         // SAFETY: the stream is live.
-        if let Some(end) =
-            unsafe { Event::mark(self.frame.memory.device, stream.cu_stream().cast()) }
-        {
+        let end = unsafe { Event::mark(self.frame.memory.device, stream.cu_stream().cast()) };
+        if let Some(end) = end {
             self.frame.memory.work.lock().push(Work { end, writes: self.writes });
         }
     }
