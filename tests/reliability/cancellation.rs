@@ -9,10 +9,8 @@ use futures::poll;
 use tokio::time::timeout;
 use ucx_comm::{ErrorKind, Tag};
 
-use crate::common::{LARGE, PROMPTLY, cancel_after, count, message, verify};
-use crate::support::{
-    Here, KIB, Pair, There, assert_pattern, assert_pending, pair, pattern, within,
-};
+use crate::common::{LARGE, PROMPTLY, cancel_after, count, deadline, message, verify};
+use crate::support::{Here, KIB, Pair, There, assert_pattern, assert_pending, pattern, within};
 
 /// When a receive is given up, relative to its transfer.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,7 +24,7 @@ const MOMENTS: [(u64, Moment); 3] = [(0, Moment::Before), (1, Moment::During), (
 
 #[test]
 fn a_dropped_receive_loses_no_message_and_writes_to_no_freed_memory() {
-    pair(
+    pair().run(
         async |here| {
             for (round, moment) in MOMENTS {
                 let canary = give_up_receive(here, Tag(round), moment, drop).await;
@@ -42,7 +40,7 @@ fn a_dropped_receive_loses_no_message_and_writes_to_no_freed_memory() {
 
 #[test]
 fn a_forgotten_receive_writes_to_no_freed_memory() {
-    pair(
+    pair().run(
         async |here| {
             for (round, moment) in MOMENTS {
                 let canary = give_up_receive(here, Tag(round), moment, mem::forget).await;
@@ -105,7 +103,7 @@ async fn send_each_round(there: &There) {
 
 #[test]
 fn the_buffer_of_an_aborted_send_can_be_overwritten() {
-    pair(
+    pair().run(
         async |here| {
             let mut send = Box::pin(here.endpoint.send(Tag(1), pattern(1, LARGE)));
             assert_pending(&mut send).await;
@@ -138,7 +136,7 @@ fn the_buffer_of_an_aborted_send_can_be_overwritten() {
 
 #[test]
 fn a_dropped_send_keeps_its_buffer_until_the_peer_has_it() {
-    pair(
+    pair().run(
         async |here| {
             assert_pending(here.endpoint.send(Tag(1), pattern(1, LARGE))).await;
             let canary = Canary::new();
@@ -157,7 +155,7 @@ fn a_dropped_send_keeps_its_buffer_until_the_peer_has_it() {
 #[test]
 fn receives_under_a_timer_get_every_message_once_and_in_order() {
     let messages = count(1_000, 10_000);
-    pair(
+    pair().run(
         async |here| {
             let mut rng = Rng::with_seed(1);
             let (mut next, mut cancelled) = (0, 0);
@@ -185,7 +183,7 @@ fn receives_under_a_timer_get_every_message_once_and_in_order() {
 fn sends_under_a_timer_arrive_whole_or_not_at_all() {
     let last = count(1_000, 10_000);
     // A small window has some sends cancelled while they wait for credit.
-    Pair::new().configure(|builder| builder.max_unread_per_channel(128 * KIB)).run(
+    pair().configure(|builder| builder.max_unread_per_channel(128 * KIB)).run(
         async |here| {
             let mut rng = Rng::with_seed(3);
             let mut completed = Vec::new();
@@ -211,6 +209,10 @@ fn sends_under_a_timer_arrive_whole_or_not_at_all() {
             there.peer.tell(arrived);
         },
     );
+}
+
+fn pair() -> Pair {
+    Pair::new().deadline(deadline())
 }
 
 fn short_timer(rng: &mut Rng) -> Duration {

@@ -25,6 +25,12 @@ pub fn count<T>(quick: T, full: T) -> T {
     if env::var_os("TEST_FULL_COUNTS").is_some() { full } else { quick }
 }
 
+/// The deadline for a test that `scripts/valgrind` runs, many times slower than usual.
+pub fn deadline() -> Duration {
+    let under_valgrind = env::var("LD_PRELOAD").is_ok_and(|names| names.contains("vgpreload"));
+    Duration::from_secs(if under_valgrind { 900 } else { count(60, 600) })
+}
+
 /// A process that listens, tells its address, and echoes each client's messages. It receives no tags.
 pub fn echo_server() -> Role<(Link, SocketAddr)> {
     Role::new(async |parent, (link, address): (Link, SocketAddr)| {

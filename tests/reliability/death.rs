@@ -11,7 +11,8 @@ use tokio::time::{sleep, timeout};
 use ucx_comm::{Endpoint, ErrorKind, Tag};
 
 use crate::common::{
-    ANY_PORT, LARGE, assert_echoes, connect_to_new, count, echo_server, message, verify,
+    ANY_PORT, LARGE, PROMPTLY, assert_echoes, connect_to_new, count, deadline, echo_server,
+    message, verify,
 };
 use crate::support::{Flavor, KIB, Link, MIB, Role, Runner, assert_pending, run, within};
 
@@ -112,6 +113,37 @@ fn kill_while(activity: Activity, rendezvous_threshold: Option<&str>) {
             assert_eq!(endpoint.close().await.unwrap_err().kind(), ErrorKind::ConnectionLost);
             assert_echoes(&healthy).await;
             healthy.close().await.unwrap();
+        });
+    }
+}
+
+#[test]
+fn killing_a_peer_in_its_handshakes_fails_them_at_once() {
+    let server = echo_server();
+    let mut rng = Rng::with_seed(1);
+    for link in Link::ALL {
+        Runner::new().deadline(deadline()).run(async {
+            let context = link.context();
+            for _ in 0..count(8, 200) {
+                let server = server.spawn((link, ANY_PORT));
+                let address: SocketAddr = server.hear().await;
+                let clients = (0..8).map(|index| {
+                    let context = context.clone();
+                    tokio::spawn(async move {
+                        sleep(Duration::from_millis(2 * index)).await;
+                        match context.connect(address).await {
+                            Ok(endpoint) => endpoint.closed().await.kind(),
+                            Err(error) => error.kind(),
+                        }
+                    })
+                });
+                let clients = join_all(clients);
+                sleep(Duration::from_millis(rng.u64(0..30))).await;
+                server.kill().await;
+                for end in within(PROMPTLY, clients).await {
+                    assert!(matches!(end, Ok(ErrorKind::Unreachable | ErrorKind::ConnectionLost)));
+                }
+            }
         });
     }
 }

@@ -14,10 +14,10 @@ use tokio::runtime::Runtime;
 use ucx_comm::{Context, ErrorKind, Foreign, Message, Tag};
 
 use crate::common::{
-    ANY_PORT, LARGE, assert_echoes, assert_no_warnings, cancel_after, count, echo_server, message,
-    print_warnings, verify,
+    ANY_PORT, LARGE, assert_echoes, assert_no_warnings, cancel_after, count, deadline, echo_server,
+    message, print_warnings, verify,
 };
-use crate::support::{Flavor, KIB, Link, MIB, Role, assert_pattern, assert_pending, fill, run};
+use crate::support::{Flavor, KIB, Link, MIB, Role, Runner, assert_pattern, assert_pending, fill};
 
 #[test]
 fn handles_can_be_dropped_in_any_order() {
@@ -182,7 +182,7 @@ fn survive(flavor: Flavor, subject: impl AsyncFnOnce(Link, SocketAddr)) {
         subject(link, address).await;
     });
     for link in Link::ALL {
-        run(async {
+        Runner::new().deadline(deadline()).run(async {
             let server = server.spawn((link, ANY_PORT));
             let address = server.hear().await;
             let subject = subject.spawn((link, address));

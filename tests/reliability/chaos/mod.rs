@@ -7,7 +7,7 @@ mod node;
 mod payload;
 mod session;
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::env;
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -21,14 +21,15 @@ use crate::usage::{attached_segments, descriptors, resident, segment_creators};
 
 #[test]
 fn nothing_is_lost_while_peers_are_killed_and_stopped() {
-    Chaos { kills: 8, messages: 5_000, device: false, minutes: 3 }.run();
+    Chaos { kills: 8, messages: 5_000, spares: 0, device: false, minutes: 3 }.run();
 }
 
 mod soak {
     #[test]
     #[ignore = "takes minutes"]
     fn a_thousand_kills_and_a_million_messages() {
-        super::Chaos { kills: 1_000, messages: 1_000_000, device: false, minutes: 120 }.run();
+        super::Chaos { kills: 1_000, messages: 1_000_000, spares: 4, device: false, minutes: 120 }
+            .run();
     }
 }
 
@@ -37,7 +38,7 @@ mod gpu {
     #[test]
     #[ignore = "needs a GPU"]
     fn device_frames_are_not_lost_either() {
-        super::Chaos { kills: 12, messages: 10_000, device: true, minutes: 5 }.run();
+        super::Chaos { kills: 12, messages: 10_000, spares: 1, device: true, minutes: 5 }.run();
     }
 }
 
@@ -46,6 +47,8 @@ mod gpu {
 struct Chaos {
     kills: u64,
     messages: u64,
+    /// How many replacements for each victim start ahead of time, so that kills come faster.
+    spares: usize,
     device: bool,
     minutes: u64,
 }
@@ -65,7 +68,7 @@ impl Chaos {
         let seed = env::var("TEST_CHAOS_SEED").map_or(1, |seed| seed.parse().unwrap());
         eprintln!("TEST_CHAOS_SEED={seed}");
         Runner::new().deadline(Duration::from_secs(60 * self.minutes)).run(async {
-            let mut cluster = Cluster::start(roles, Rng::with_seed(seed), self.device).await;
+            let mut cluster = Cluster::start(roles, Rng::with_seed(seed), self).await;
             let base = cluster.calm_round().await;
 
             cluster.introduce_all(false);
@@ -104,8 +107,9 @@ impl Chaos {
 struct Cluster {
     roles: [Role<Setup>; 2],
     rng: Rng,
-    device: bool,
+    chaos: Chaos,
     nodes: Vec<Node>,
+    starting: [VecDeque<Peer>; NODES],
     ledger: Ledger,
 }
 
@@ -115,8 +119,15 @@ struct Node {
 }
 
 impl Cluster {
-    async fn start(roles: [Role<Setup>; 2], rng: Rng, device: bool) -> Self {
-        let mut cluster = Self { roles, rng, device, nodes: Vec::new(), ledger: Ledger::default() };
+    async fn start(roles: [Role<Setup>; 2], rng: Rng, chaos: Chaos) -> Self {
+        let mut cluster = Self {
+            roles,
+            rng,
+            chaos,
+            nodes: Vec::new(),
+            starting: Default::default(),
+            ledger: Ledger::default(),
+        };
         for slot in 0..NODES {
             let node = cluster.spawn(slot).await;
             cluster.nodes.push(node);
@@ -183,8 +194,13 @@ impl Cluster {
     }
 
     async fn spawn(&mut self, slot: usize) -> Node {
-        let setup = Setup { link: LINKS[slot], seed: self.rng.u64(..), device: self.device };
-        let peer = self.roles[slot % 2].spawn(setup);
+        let spares = if slot < ANCHORS { 0 } else { self.chaos.spares };
+        while self.starting[slot].len() <= spares {
+            let setup =
+                Setup { link: LINKS[slot], seed: self.rng.u64(..), device: self.chaos.device };
+            self.starting[slot].push_back(self.roles[slot % 2].spawn(setup));
+        }
+        let peer = self.starting[slot].pop_front().unwrap();
         self.ledger.processes.insert(peer.id());
         Node { address: within(PATIENCE, peer.hear()).await, peer }
     }
