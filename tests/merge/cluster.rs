@@ -1,8 +1,10 @@
 //! A server and its nodes, all on loopback.
 
+use std::path::Path;
+
 use rustix::process::Signal;
 
-use crate::run::{ENDLESS, Run, command, kill, report};
+use crate::run::{ENDLESS, Run, command, kill, report, until};
 
 #[tokio::test]
 async fn uneven_nodes_give_the_result_of_one_host() {
@@ -47,7 +49,21 @@ async fn a_killed_worker_is_named_on_the_server() {
     let words = format!("worker 2 (pid {victim}) died");
     server.finish().await.failed_with(&words);
     second.finish().await.failed_with(&words);
-    first.finish().await.failed_with("worker 2");
+    first.finish().await.failed_with(&words);
+}
+
+#[tokio::test]
+async fn a_death_is_named_even_if_its_peers_report_first() {
+    let (server, [first, second]) = endless().await;
+    let victim = second.busy_workers(2).await[0];
+    let peers = first.busy_workers(2).await;
+    kill(second.pid, Signal::STOP);
+    kill(victim, Signal::KILL);
+    until(|| peers.iter().all(|pid| !Path::new(&format!("/proc/{pid}")).exists())).await;
+    kill(second.pid, Signal::CONT);
+    for run in [server, first, second] {
+        run.finish().await.failed_with(&format!("worker 2 (pid {victim}) died"));
+    }
 }
 
 #[tokio::test]
@@ -55,7 +71,7 @@ async fn a_killed_node_is_named_on_the_server() {
     let (server, [first, second]) = endless().await;
     kill(second.pid, Signal::KILL);
     server.finish().await.failed_with("lost node 1");
-    assert!(!first.finish().await.status.success());
+    first.finish().await.failed_with("lost node 1");
     second.finish().await;
 }
 

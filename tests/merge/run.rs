@@ -135,7 +135,7 @@ fn workers_of(launcher: i32) -> Vec<i32> {
         .collect()
 }
 
-async fn until(condition: impl Fn() -> bool) {
+pub async fn until(condition: impl Fn() -> bool) {
     within(async {
         while !condition() {
             sleep(Duration::from_millis(20)).await;

@@ -2,25 +2,30 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::pin::pin;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use futures::StreamExt;
-use futures::future::{join_all, select_all, try_join_all};
+use anyhow::{Context as _, Error, Result, anyhow, bail, ensure};
+use futures::future::{join_all, select_all};
 use futures::stream::FuturesUnordered;
+use futures::{Stream, StreamExt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use ucx_comm::{Address, Context, Endpoint, Listener, Message};
 
 use crate::args::{Args, JobFlags};
 use crate::conductor::{Outcome, conduct};
+use crate::mesh::LOST_PEER;
 use crate::node::{Node, NodePlan, NodeSummary};
 use crate::orders::{Crew, Job, Order};
 
 /// How long either side waits for its last words to be heard.
 const FAREWELL: Duration = Duration::from_secs(2);
+
+/// How long a complaint about a lost peer waits for word from that peer's node.
+const INQUEST: Duration = Duration::from_secs(5);
 
 /// A node's first message. Each later one is an [`Answers`].
 #[derive(Serialize, Deserialize)]
@@ -129,7 +134,7 @@ impl Cluster {
     }
 
     /// Waits for a node to leave before the run has begun.
-    async fn loss(&self) -> anyhow::Error {
+    async fn loss(&self) -> Error {
         if self.0.is_empty() {
             return std::future::pending().await;
         }
@@ -158,10 +163,41 @@ impl Cluster {
 impl Crew for Cluster {
     async fn ask<A: DeserializeOwned>(&mut self, order: &Order) -> Result<Vec<A>> {
         let directive = Directive::Relay(order.clone());
-        let answers = try_join_all(self.0.values().map(|member| member.ask(&directive))).await?;
-        let answers = answers.into_iter().flatten().map(serde_json::from_value);
+        let asks = self.0.iter().map(async |(index, member)| (index, member.ask(&directive).await));
+        let mut pending: FuturesUnordered<_> = asks.collect();
+        let mut answers = BTreeMap::new();
+        while let Some((index, answer)) = pending.next().await {
+            match answer {
+                Ok(answer) => answers.insert(index, answer),
+                Err(error) if blames_peer(&error) => {
+                    let others = pending.filter_map(async |(_, answer)| answer.err());
+                    return Err(inquest(error, others).await);
+                }
+                Err(error) => return Err(error),
+            };
+        }
+        let answers = answers.into_values().flatten().map(serde_json::from_value);
         Ok(answers.collect::<Result<_, _>>()?)
     }
+}
+
+/// A worker's peers may notice its death before its own node does. This waits for the failure
+/// behind such a `complaint`, and failing that gives all the complaints.
+async fn inquest(complaint: Error, others: impl Stream<Item = Error>) -> Error {
+    let mut complaints = vec![format!("{complaint:#}")];
+    let mut others = pin!(others.take_until(sleep(INQUEST)));
+    while let Some(error) = others.next().await {
+        if !blames_peer(&error) {
+            return error;
+        }
+        complaints.push(format!("{error:#}"));
+    }
+    anyhow!(complaints.join("; "))
+}
+
+/// Errors cross processes as text.
+fn blames_peer(error: &Error) -> bool {
+    error.to_string().contains(LOST_PEER)
 }
 
 impl Member {
@@ -193,11 +229,19 @@ pub async fn join(server: &Address, args: &Args) -> Result<()> {
     };
     send(&endpoint, &hello).await.context(LOST_SERVER)?;
 
-    let outcome = relay(&endpoint, &plan, args).await;
-    let report: Answers<Value> =
-        outcome.as_ref().map(|()| Vec::new()).map_err(|e| format!("{e:#}"));
-    last_words(&endpoint, &report).await;
-    outcome
+    let Err(error) = relay(&endpoint, &plan, args).await else { return Ok(()) };
+    let report: Answers<Value> = Err(format!("{error:#}"));
+    if !blames_peer(&error) {
+        last_words(&endpoint, &report).await;
+        return Err(error);
+    }
+
+    // The cause lies on another host, and the server will know it.
+    let verdict = async {
+        send(&endpoint, &report).await.context(LOST_SERVER)?;
+        directive(&endpoint).await
+    };
+    Err(timeout(INQUEST + FAREWELL, verdict).await.ok().and_then(Result::err).unwrap_or(error))
 }
 
 async fn relay(server: &Endpoint, plan: &NodePlan, args: &Args) -> Result<()> {
@@ -221,6 +265,7 @@ async fn relay(server: &Endpoint, plan: &NodePlan, args: &Args) -> Result<()> {
         };
         send(server, &answers).await.context(LOST_SERVER)?;
     }
+    let _ = timeout(FAREWELL, server.close()).await;
     node.dismiss().await
 }
 

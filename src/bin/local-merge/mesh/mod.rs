@@ -20,6 +20,9 @@ use crate::engine::Part;
 use crate::orders::{Arrival, Setup};
 use tcp::TcpLink;
 
+/// Starts every error of an exchange. The peer's rank follows.
+pub const LOST_PEER: &str = "cannot exchange rows with worker";
+
 pub struct Mesh {
     rank: usize,
     /// By the peer's rank.
@@ -62,8 +65,7 @@ impl Mesh {
         let bytes_sent = parts.iter().map(|part| part.rows.len()).sum();
         let swaps = self.links.iter_mut().zip(parts).map(async |((&from, link), part)| {
             let swapped = link.swap(part).await;
-            let (part, arrived) =
-                swapped.with_context(|| format!("exchange with worker {from}"))?;
+            let (part, arrived) = swapped.with_context(|| format!("{LOST_PEER} {from}"))?;
             let seconds = (arrived - start).as_secs_f64();
             anyhow::Ok((Arrival { from, bytes: part.rows.len(), seconds }, part))
         });
