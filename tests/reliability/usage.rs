@@ -45,10 +45,15 @@ pub fn attached_segments(pid: u32) -> usize {
     maps.lines().filter(|line| line.contains("/SYSV") || line.contains("/dev/shm/")).count()
 }
 
-/// The process that made each System V segment on this machine.
+/// The process that made each System V segment on this machine that holds any memory.
+///
+/// UCX marks a segment for removal just after making it, and before touching it. A process that is
+/// killed in between leaves an empty one, which nothing above UCX can prevent.
 pub fn segment_creators() -> Vec<u32> {
     let table = fs::read_to_string("/proc/sysvipc/shm").unwrap();
-    let mut rows = table.lines().map(str::split_whitespace);
-    let column = rows.next().unwrap().position(|name| name == "cpid").unwrap();
-    rows.map(|mut row| row.nth(column).unwrap().parse().unwrap()).collect()
+    let mut rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+    let names = rows.next().unwrap();
+    let [creator, resident] =
+        ["cpid", "rss"].map(|column| names.iter().position(|&name| name == column).unwrap());
+    rows.filter(|row| row[resident] != "0").map(|row| row[creator].parse().unwrap()).collect()
 }
