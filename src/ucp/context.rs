@@ -83,6 +83,15 @@ impl Context {
 
     /// Registers `region` until the result is dropped, which must be before the memory is freed.
     pub(crate) fn register(self: &Arc<Self>, region: &Region) -> Result<Keep> {
+        let _context = region.device().map(|device| device.enter()).transpose()?;
+        let registration = self.map(region).map_err(|status| {
+            status.explain(ErrorKind::Other, "cannot register the memory", "check `ulimit -l`")
+        })?;
+        Ok(Arc::new(registration))
+    }
+
+    /// As `register`, with the region's GPU already current.
+    pub(super) fn map(self: &Arc<Self>, region: &Region) -> Result<Registration, Status> {
         let params = sys::ucp_mem_map_params_t {
             field_mask: (sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
                 | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH)
@@ -91,15 +100,10 @@ impl Context {
             length: region.len(),
             ..Default::default()
         };
-        let _context = region.device().map(|device| device.enter()).transpose()?;
         let mut raw = null_mut();
         // SAFETY: the region is live memory.
-        Status::check(unsafe { (self.api.ucp_mem_map)(self.raw, &params, &mut raw) }).map_err(
-            |status| {
-                status.explain(ErrorKind::Other, "cannot register the memory", "check `ulimit -l`")
-            },
-        )?;
-        Ok(Arc::new(Registration { context: self.clone(), raw }))
+        Status::check(unsafe { (self.api.ucp_mem_map)(self.raw, &params, &mut raw) })?;
+        Ok(Registration { context: self.clone(), raw, on_host: region.device().is_none() })
     }
 }
 
@@ -112,9 +116,10 @@ impl Drop for Context {
     }
 }
 
-struct Registration {
+pub(super) struct Registration {
     context: Arc<Context>,
-    raw: sys::ucp_mem_h,
+    pub(super) raw: sys::ucp_mem_h,
+    on_host: bool,
 }
 
 // SAFETY: the handle is only ever unmapped, under the context's lock.
@@ -125,7 +130,7 @@ unsafe impl Sync for Registration {}
 impl Drop for Registration {
     fn drop(&mut self) {
         let stranded = self.context.stranded.lock();
-        if *stranded {
+        if *stranded && self.on_host {
             return;
         }
         // SAFETY: both handles are live, and so is the worker of any request that this finishes.

@@ -10,6 +10,7 @@ use tokio::sync::SetOnce;
 use ucx_sys as sys;
 
 use super::callbacks::{self, Token};
+use super::context::Registration;
 use super::listener::Knock;
 use super::worker::RECORD_ID;
 use super::{EndpointId, Status, Worker};
@@ -52,6 +53,8 @@ pub(super) struct Pending {
     _token: Token,
     kind: Kind,
     endpoint: EndpointId,
+    /// Declared before the memory, so that it is dropped first.
+    registration: Option<Registration>,
     memory: Option<Keep>,
     /// Device memory, which a peer may copy by itself.
     exposed: bool,
@@ -286,7 +289,21 @@ impl Worker {
         if device.is_some() && (!self.context.supports_cuda() || matches!(context, Some(Err(_)))) {
             return Request::Done(Err(Status(sys::UCS_ERR_UNSUPPORTED)));
         }
-        let (result, len) = call(self.api, &mut self.params(kind, region));
+        let mut params = self.params(kind, region);
+        // When a send fails, UCX defers the end of a registration that it made itself, possibly into
+        // the worker's destruction, which does not survive that. It leaves ours alone.
+        let sends_device =
+            |region: &&Region| kind == Kind::Send && device.is_some() && region.len() > 0;
+        let registration =
+            match region.filter(sends_device).map(|region| self.context.map(region)).transpose() {
+                Ok(registration) => registration,
+                Err(status) => return Request::Done(Err(status)),
+            };
+        if let Some(registration) = &registration {
+            params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
+            params.memh = registration.raw;
+        }
+        let (result, len) = call(self.api, &mut params);
         // Even a receive that is over at once can leave a reply queued.
         self.posted = true;
         self.used_device |= device.is_some();
@@ -298,6 +315,7 @@ impl Worker {
                 let pending = self.track(raw, kind, id);
                 pending.memory = region.map(Region::keep);
                 pending.exposed = device.is_some();
+                pending.registration = registration;
                 pending.observer = Some(observer);
                 Request::Pending(end)
             }
@@ -339,6 +357,7 @@ impl Worker {
             _token,
             kind,
             endpoint,
+            registration: None,
             memory,
             exposed: false,
             abandoned: false,
