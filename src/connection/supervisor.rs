@@ -158,7 +158,7 @@ impl Connection {
             let _ = timeout(TEARDOWN_STEP, closed).await;
             drop(lifeline);
         }
-        self.ledger.iter().for_each(|ledger| ledger.end());
+        self.ledger.iter().for_each(|ledger| self.resources.shared_pool.close_ledger(ledger));
         self.with(|session, io| {
             if let Some(worker) = &mut io.worker {
                 worker.discard_unexpected(bulk_tag(self.id, 0), bulk_tag(u32::MAX, 0));

@@ -72,6 +72,12 @@ impl HostPool {
     pub(crate) fn open_ledger(&self, cap: usize) -> std::io::Result<Arc<Ledger>> {
         self.ledgers.open(self.arena.clone(), cap)
     }
+
+    /// Notes that the ledger's connection has gone, and forgets it unless loans are outstanding.
+    pub(crate) fn close_ledger(&self, ledger: &Ledger) {
+        ledger.end();
+        self.ledgers.collect();
+    }
 }
 
 impl fmt::Debug for HostPool {

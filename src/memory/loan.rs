@@ -151,7 +151,7 @@ impl Ledger {
     }
 
     /// Notes that the connection has gone, so the borrower may have too.
-    pub(crate) fn end(&self) {
+    pub(super) fn end(&self) {
         self.book.lock().ended = true;
     }
 
