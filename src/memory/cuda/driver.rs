@@ -27,7 +27,7 @@ pub fn cuda_device_count() -> Result<usize> {
     if unsafe { libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY) }.is_null() {
         return Err(error!(
             Cuda,
-            "no GPU: libcuda.so.1 was not found; install NVIDIA's driver, or use host buffers"
+            "no GPU: the CUDA driver, libcuda.so.1, was not found; install it, or use host buffers"
         ));
     }
     let count = result::init().and_then(|()| result::device::get_count()).map_err(|cause| {
