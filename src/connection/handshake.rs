@@ -209,7 +209,7 @@ impl Handshake<'_> {
         let slot = self.resources.local_slots.clone().try_acquire_owned();
         let slot =
             slot.map_err(|_| error!(LimitExceeded, "all workers for such peers are in use"))?;
-        super::check_descriptors()?;
+        super::network::check_descriptors_for_worker()?;
         let resources = self.resources.clone();
         let starting = tokio::task::spawn_blocking(move || {
             let mut worker = resources.local_worker()?;

@@ -62,6 +62,7 @@ impl Hosts {
             ip(&format!("-n {name} link set wire up"));
             ip(&format!("-n {name} link set lo up"));
         }
+        hosts.0.iter().for_each(|host| await_link(host, "wire"));
         hosts
     }
 
@@ -100,4 +101,13 @@ fn ip(arguments: &str) -> String {
     let output = process::Command::new("ip").args(arguments.split_whitespace()).output().unwrap();
     assert!(output.status.success(), "ip {arguments}: {output:?}");
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// The kernel can take a second to report a link as running, and UCX ignores it until then.
+fn await_link(host: &str, device: &str) {
+    let start = std::time::Instant::now();
+    while !ip(&format!("-n {host} link show {device}")).contains("state UP") {
+        assert!(start.elapsed().as_secs() < 20, "{device} did not come up in {host}");
+        std::thread::yield_now();
+    }
 }

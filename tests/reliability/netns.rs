@@ -174,6 +174,7 @@ impl Hosts {
             ip(&format!("-n {host} link set wire up"));
             ip(&format!("-n {host} link set lo up"));
         }
+        hosts.0.iter().for_each(|host| await_link(host, "wire"));
         hosts
     }
 
@@ -184,6 +185,7 @@ impl Hosts {
             ip(&format!("-n {host} address add 198.51.100.{number}/24 dev deadend"));
             ip(&format!("-n {host} link set deadend up"));
             ip(&format!("-n {host} link set stub up"));
+            await_link(host, "deadend");
         }
         self
     }
@@ -224,7 +226,17 @@ impl Drop for Hosts {
     }
 }
 
-fn ip(arguments: &str) {
+fn ip(arguments: &str) -> String {
     let output = Command::new("ip").args(arguments.split(' ')).output().expect("cannot run ip");
     assert!(output.status.success(), "ip {arguments}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// The kernel can take a second to report a link as running, and UCX ignores it until then.
+fn await_link(host: &str, device: &str) {
+    let start = std::time::Instant::now();
+    while !ip(&format!("-n {host} link show {device}")).contains("state UP") {
+        assert!(start.elapsed().as_secs() < 20, "{device} did not come up in {host}");
+        std::thread::yield_now();
+    }
 }
