@@ -1,14 +1,13 @@
 //! Two hosts, played by two network namespaces with a cable between them.
 
 use std::net::SocketAddr;
-use std::process::{self, Command};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures::future::join_all;
 use ucx_comm::{Context, ErrorKind, Tag, Transport};
 
 use crate::common::{LARGE, PROMPTLY, assert_echoes, assert_mentions, round_trip, serve_echoes};
+use crate::support::netns::{Hosts, await_link, ip};
 use crate::support::{Link, Peer, Role, run, within};
 
 #[test]
@@ -156,28 +155,7 @@ const SERVER: usize = 0;
 const CLIENT: usize = 1;
 const SERVER_ADDRESS: &str = "192.0.2.1:0";
 
-/// The namespaces' names. Neither has a route to anywhere but the other.
-struct Hosts([String; 2]);
-
 impl Hosts {
-    fn new() -> Self {
-        static NEXT: AtomicUsize = AtomicUsize::new(0);
-        let hosts = Self([(); 2].map(|()| {
-            format!("ucx-comm-test-{}-{}", process::id(), NEXT.fetch_add(1, Ordering::Relaxed))
-        }));
-        let [server, client] = &hosts.0;
-        ip(&format!("netns add {server}"));
-        ip(&format!("netns add {client}"));
-        ip(&format!("-n {server} link add wire type veth peer name wire netns {client}"));
-        for (host, number) in hosts.0.iter().zip(1..) {
-            ip(&format!("-n {host} address add 192.0.2.{number}/24 dev wire"));
-            ip(&format!("-n {host} link set wire up"));
-            ip(&format!("-n {host} link set lo up"));
-        }
-        hosts.0.iter().for_each(|host| await_link(host, "wire"));
-        hosts
-    }
-
     /// Gives each host a device like `docker0`: both in one subnet, with nothing between them.
     fn with_dead_ends(self) -> Self {
         for (host, number) in self.0.iter().zip(1..) {
@@ -215,28 +193,5 @@ impl Hosts {
         for (host, end) in self.0.iter().zip(["dport", "sport"]) {
             ip(&format!("netns exec {host} nft add rule inet cut input tcp {end} {port} accept"));
         }
-    }
-}
-
-impl Drop for Hosts {
-    fn drop(&mut self) {
-        for host in &self.0 {
-            let _ = Command::new("ip").args(["netns", "delete", host]).status();
-        }
-    }
-}
-
-fn ip(arguments: &str) -> String {
-    let output = Command::new("ip").args(arguments.split(' ')).output().expect("cannot run ip");
-    assert!(output.status.success(), "ip {arguments}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-/// The kernel can take a second to report a link as running, and UCX ignores it until then.
-fn await_link(host: &str, device: &str) {
-    let start = std::time::Instant::now();
-    while !ip(&format!("-n {host} link show {device}")).contains("state UP") {
-        assert!(start.elapsed().as_secs() < 20, "{device} did not come up in {host}");
-        std::thread::yield_now();
     }
 }

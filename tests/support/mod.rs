@@ -38,6 +38,7 @@
 mod checks;
 mod control;
 mod link;
+pub mod netns;
 pub mod pages;
 mod pair;
 mod pattern;
