@@ -22,6 +22,9 @@ const INSTALL: &str = "run `local-send-recv --fetch-ucx`, or `pip install libucx
 ///
 /// The search order is that of [`Origin`]'s variants, and the first copy found is the one used,
 /// since a process can hold only one.
+///
+/// UCX is never unloaded, and keeps the callbacks that it is given. So after a success, `dlclose`
+/// does not unload the shared library that contains this crate either.
 pub fn load() -> Result<&'static Ucx, LoadError> {
     static LOADED: OnceLock<Ucx> = OnceLock::new();
     if let Some(ucx) = LOADED.get() {
@@ -29,7 +32,15 @@ pub fn load() -> Result<&'static Ucx, LoadError> {
     }
     let (origin, library) = find()?;
     let ucx = Ucx::new(origin, library)?;
+    stay_loaded();
     Ok(LOADED.get_or_init(|| ucx))
+}
+
+fn stay_loaded() {
+    // This fails in an executable, which stays anyway.
+    if let Some(this) = file_of(stay_loaded as *const _) {
+        let _ = open(&this, libc::RTLD_NOLOAD);
+    }
 }
 
 fn find() -> Result<(Origin, Library), LoadError> {
@@ -110,7 +121,7 @@ impl fmt::Debug for Ucx {
 
 fn file_of(symbol: *const libc::c_void) -> Option<PathBuf> {
     // SAFETY: `Dl_info` is plain data. On success its name is a C string that lives as long as the
-    // library, which is never unloaded.
+    // library, which is UCX or the one that is running this.
     unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
         (libc::dladdr(symbol, &mut info) != 0)
