@@ -1,7 +1,8 @@
 //! What goes wrong around a transport, and what must happen then. See `docs/reliability.md`.
 //!
 //! Ignored tests are grouped by a word in their path: `soak` takes minutes, `gpu` needs a GPU,
-//! `netns` and `root` need root, and `versions` needs two more UCX releases.
+//! `netns` and `root` need root, `versions` needs two more UCX releases, and `consumer` needs
+//! `tests/consumer` built.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -11,6 +12,7 @@ mod cancellation;
 mod chaos;
 mod closing;
 mod common;
+mod consumer;
 mod death;
 mod guest;
 mod idle;
