@@ -1,5 +1,9 @@
 //! What the process can see of CUDA, and what UCX can do with it.
 
+use std::fs;
+use std::path::Path;
+
+use tempfile::{TempDir, tempdir_in};
 use ucx_comm::cudarc::driver::{CudaContext, result, sys};
 use ucx_comm::{Placement, cuda_device_count};
 
@@ -110,19 +114,64 @@ fn a_ucx_without_its_cuda_module_refuses_device_buffers() {
     refuses_device_buffers(Pair::new().env("UCX_MODULES", "^cuda"));
 }
 
+#[test]
+#[ignore = "needs a GPU; run scripts/test-gpu"]
+fn a_ucx_installed_without_cuda_modules_refuses_device_buffers() {
+    let sender = Role::new(async |parent, ()| {
+        let context = Link::Tcp.context();
+        parent.tell(context.ucx().path());
+        assert!(!context.ucx().supports_cuda());
+        let endpoint = parent.connect(&context).await;
+        assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("libuct_cuda"));
+        assert_refuses_device_buffers(&endpoint).await;
+        parent.meet().await;
+    });
+    run(async {
+        let context = Link::Tcp.context();
+        let prefix = copy_without_cuda(context.ucx().path().parent().unwrap());
+        // UCX also looks for modules under the prefix that it was built for.
+        let sender = sender.env("UCX_MODULE_DIR", prefix.path().join("lib/ucx"));
+        let peer = sender.env("LIBUCX_DIR", prefix.path()).spawn(());
+        assert!(Path::new(&peer.hear::<String>().await).starts_with(&prefix));
+        let endpoint = peer.accept(&context).await;
+        assert_usable(&endpoint).await;
+        peer.meet().await;
+        peer.join().await;
+    });
+}
+
+/// A prefix with the UCX whose libraries are in `original`, but for its CUDA modules.
+fn copy_without_cuda(original: &Path) -> TempDir {
+    let prefix = tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    for folder in ["", "ucx"] {
+        let copy = prefix.path().join("lib").join(folder);
+        fs::create_dir(&copy).unwrap();
+        for file in fs::read_dir(original.join(folder)).unwrap().map(Result::unwrap) {
+            let name = file.file_name().into_string().unwrap();
+            if name.starts_with("libuc") && name.ends_with(".so.0") && !name.contains("cuda") {
+                fs::copy(file.path(), copy.join(name)).unwrap();
+            }
+        }
+    }
+    prefix
+}
+
 fn refuses_device_buffers(pair: Pair) {
     pair.only(Link::Tcp).run(
         async |here| assert_usable(&here.endpoint).await,
-        async |Side { endpoint, .. }| {
-            assert_eq!(endpoint.transports().device(), None);
-            let stream = CudaContext::new(0).unwrap().default_stream();
-            let slice = stream.clone_htod(&pattern(1, MIB)).unwrap();
-            let error = endpoint.send(TAG, slice).await.unwrap_err();
-            assert_error(error.error(), ErrorKind::Unsupported, &["UCX_TLS", "cuda_copy"]);
-            assert_pattern(&stream.clone_dtoh(&error.into_buffer().unwrap()).unwrap(), 1, MIB);
-            assert_usable(endpoint).await;
-        },
+        async |there| assert_refuses_device_buffers(&there.endpoint).await,
     );
+}
+
+async fn assert_refuses_device_buffers(endpoint: &Endpoint) {
+    assert_eq!(endpoint.transports().device(), None);
+    let stream = CudaContext::new(0).unwrap().default_stream();
+    let slice = stream.clone_htod(&pattern(1, MIB)).unwrap();
+    let error = endpoint.send(TAG, slice).await.unwrap_err();
+    let remedies = ["UCX_TLS", "cuda_copy", "a UCX built with CUDA"];
+    assert_error(error.error(), ErrorKind::Unsupported, &remedies);
+    assert_pattern(&stream.clone_dtoh(&error.into_buffer().unwrap()).unwrap(), 1, MIB);
+    assert_usable(endpoint).await;
 }
 
 #[test]

@@ -16,6 +16,7 @@ mod gpu {
     mod environment;
     mod failures;
     mod foreign;
+    mod full_card;
     mod pages;
     mod placement;
     mod pools;

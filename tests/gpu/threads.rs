@@ -54,40 +54,51 @@ fn a_program_without_a_runtime_moves_device_data() {
 #[ignore = "needs a GPU; run scripts/test-gpu"]
 fn no_round_trip_stalls_when_the_driver_sleeps_between_them() {
     const TASKS: u64 = 4;
-    const ROUNDS: u64 = 500;
     const LEN: usize = 70_000;
+    let rounds = count(2_000, 100_000) / TASKS;
+    let limit = Duration::from_secs(count(5, 1));
 
-    Pair::new().flavor(Flavor::MultiThread).configure(|builder| builder.spin(Duration::ZERO)).run(
-        async |Side { context, endpoint, .. }| {
-            let gpu = Gpu::new(context);
-            let tasks = (0..TASKS).map(|task| {
-                let (gpu, endpoint) = (gpu.clone(), endpoint.clone());
-                async move {
-                    let mut frame = gpu.frame(Kind::DEVICE[task as usize % 2], task, LEN);
-                    for (round, pause) in (0..ROUNDS).zip(pattern(task, ROUNDS as usize)) {
-                        sleep(Duration::from_micros(u64::from(pause) * 8)).await;
-                        let start = Instant::now();
-                        endpoint.send(Tag(task), frame).await.unwrap();
-                        frame = endpoint.recv(Tag(task)).await.unwrap();
-                        // In the first round the peer starts CUDA.
-                        assert!(round == 0 || start.elapsed() < Duration::from_secs(5));
+    Pair::new()
+        .deadline(Duration::from_secs(count(60, 600)))
+        .flavor(Flavor::MultiThread)
+        .configure(|builder| builder.spin(Duration::ZERO))
+        .run(
+            async |Side { context, endpoint, .. }| {
+                let gpu = Gpu::new(context);
+                let tasks = (0..TASKS).map(|task| {
+                    let (gpu, endpoint) = (gpu.clone(), endpoint.clone());
+                    async move {
+                        let mut frame = gpu.frame(Kind::DEVICE[task as usize % 2], task, LEN);
+                        let mut worst = Duration::ZERO;
+                        for (round, pause) in (0..rounds).zip(pattern(task, rounds as usize)) {
+                            sleep(Duration::from_micros(u64::from(pause) * 8)).await;
+                            let start = Instant::now();
+                            endpoint.send(Tag(task), frame).await.unwrap();
+                            frame = endpoint.recv(Tag(task)).await.unwrap();
+                            // In the first round the peer starts CUDA.
+                            if round > 0 {
+                                worst = worst.max(start.elapsed());
+                                assert!(worst < limit, "round {round} took {worst:?}");
+                            }
+                        }
+                        assert_pattern(&gpu.bytes(&frame), task, LEN);
+                        worst
                     }
-                    assert_pattern(&gpu.bytes(&frame), task, LEN);
-                }
-            });
-            JoinSet::from_iter(tasks).join_all().await;
-        },
-        async |Side { endpoint, .. }| {
-            let tasks = (0..TASKS).map(|task| {
-                let endpoint = endpoint.clone();
-                async move {
-                    for _ in 0..ROUNDS {
-                        let frame = endpoint.recv(Tag(task)).await.unwrap();
-                        endpoint.send(Tag(task), frame).await.unwrap();
+                });
+                let worst = JoinSet::from_iter(tasks).join_all().await.into_iter().max().unwrap();
+                eprintln!("the slowest of {} rounds took {worst:?}", rounds * TASKS);
+            },
+            async |Side { endpoint, .. }| {
+                let tasks = (0..TASKS).map(|task| {
+                    let endpoint = endpoint.clone();
+                    async move {
+                        for _ in 0..rounds {
+                            let frame = endpoint.recv(Tag(task)).await.unwrap();
+                            endpoint.send(Tag(task), frame).await.unwrap();
+                        }
                     }
-                }
-            });
-            JoinSet::from_iter(tasks).join_all().await;
-        },
-    );
+                });
+                JoinSet::from_iter(tasks).join_all().await;
+            },
+        );
 }

@@ -51,7 +51,7 @@ pub use link::{LOOPBACK, Link};
 pub use pair::{Here, Pair, Side, There, pair};
 pub use pattern::{assert_pattern, fill, pattern};
 pub use process::{Peer, Role};
-pub use runner::{Flavor, Runner, assert_pending, eventually, run, within};
+pub use runner::{Flavor, Runner, assert_pending, count, eventually, run, within};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use std::{process, thread};
+use std::{env, process, thread};
 
 use async_channel::{Receiver, Sender};
 use futures::FutureExt;
@@ -15,6 +15,11 @@ use super::process::{is_child, test_name};
 /// Runs `body` on a current-thread runtime, for a minute at most.
 pub fn run<T>(body: impl Future<Output = T>) -> T {
     Runner::new().run(body)
+}
+
+/// Chooses `quick`, unless `TEST_FULL_COUNTS` is set.
+pub fn count<T>(quick: T, full: T) -> T {
+    if env::var_os("TEST_FULL_COUNTS").is_some() { full } else { quick }
 }
 
 /// How to run a test's body.
