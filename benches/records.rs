@@ -33,8 +33,14 @@ fn tags(criterion: &mut Criterion) {
 
 fn parcels(criterion: &mut Criterion) {
     const FRAME: &[u8] = &[1; 64];
-    let bulk =
-        Bulk { transfer: 0, host_chunk: 20, device_chunk: 27, staged: false, separate: false };
+    let bulk = Bulk {
+        transfer: 0,
+        host_chunk: 20,
+        device_chunk: 27,
+        staged: false,
+        separate: false,
+        direct: None,
+    };
     let entry = Entry { len: FRAME.len(), kind: MemoryKind::Host, route: Route::Inline };
 
     let mut group = criterion.benchmark_group("parcel of 64 B frames");

@@ -5,14 +5,25 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
+use smallvec::{Array, SmallVec};
 
-use crate::memory::Area;
+use crate::memory::{Area, Layout};
+use crate::protocol::parcel::Segment;
 use crate::{Frame, IntoFrame, Result, error};
 
 pub(crate) const DEFAULT_DEPTH: usize = 128;
 
 pub(crate) type Frames = SmallVec<[Frame; 1]>;
+
+/// A `Vec` is filled several times as fast as a `SmallVec`, which checks its mode for each item.
+#[inline(always)]
+pub(crate) fn collect_small<A: Array>(items: impl Iterator<Item = A::Item>) -> SmallVec<A> {
+    if items.size_hint().0 > A::size() {
+        SmallVec::from_vec(items.collect())
+    } else {
+        items.collect()
+    }
+}
 
 /// A msgpack header and any number of host and device frames, which arrive whole and in order.
 ///
@@ -64,7 +75,11 @@ impl Message {
     /// Adds frames, as [`with_frame`](Self::with_frame) does.
     #[must_use]
     pub fn with_frames(mut self, frames: impl IntoIterator<Item: IntoFrame>) -> Self {
-        Arc::make_mut(&mut self.0).frames.extend(frames.into_iter().map(IntoFrame::into_frame));
+        let added = frames.into_iter().map(IntoFrame::into_frame);
+        match &mut Arc::make_mut(&mut self.0).frames {
+            frames if frames.is_empty() => *frames = collect_small(added),
+            frames => frames.extend(added),
+        }
         self
     }
 
@@ -122,6 +137,11 @@ impl Message {
     /// The same header with other frames.
     pub(crate) fn with_only(&self, frames: Frames) -> Self {
         Self::from_parts(self.0.header.clone(), frames, self.0.depth)
+    }
+
+    /// The frames of a segment of bulk data, each at its offset.
+    pub(crate) fn layout(&self, segment: &Segment) -> Layout {
+        Layout::of_frames(segment.len, &self.0, |parts| &parts.frames, &segment.frames)
     }
 
     pub(crate) fn area(&self, index: usize) -> Area {

@@ -125,6 +125,11 @@ pub(crate) fn add_shared_memory(settings: &mut Vec<Setting>, cuda: bool) -> bool
     true
 }
 
+/// Direct copies use the system calls of UCX's `cma` transport, so the user's `TLS` rules on them.
+pub(crate) fn allows_direct_copies(settings: &[Setting]) -> bool {
+    Allowed::read(settings).has("cma", &["sm", "shm"])
+}
+
 /// What to set on top of the environment, which UCX reads for itself.
 pub(crate) fn to_apply(settings: &[Setting], scope: Scope) -> impl Iterator<Item = (&str, &str)> {
     settings

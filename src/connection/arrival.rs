@@ -9,10 +9,10 @@ use super::delivery::{Body, Consignment, Offer, Slot, TINY};
 use super::session::{Session, lane_of};
 use super::wait::Source;
 use crate::memory::{Borrower, HOST_ALIGN, aligned_buffer, aligned_copy};
-use crate::message::Frames;
+use crate::message::{Frames, collect_small};
 use crate::protocol::limits::Limits;
 use crate::protocol::parcel::{self, Entry, INLINE, Parcel, Route, Totals};
-use crate::protocol::record::{Record, TAGS};
+use crate::protocol::record::{self, Record, TAGS};
 use crate::protocol::{LoanNote, Malformed, credit};
 use crate::ucp::Later;
 use crate::{Frame, Message, Result, error};
@@ -54,6 +54,7 @@ impl Session {
                 ((aligned_buffer(len as usize, align.into()), len as usize), bytes)
             }
             (Record::More { bytes }, Some(partial)) => (partial, bytes),
+            (Record::Batch { records }, None) => return self.act_on_each(records, later),
             (record, None) => return self.act(record, None, later),
             (_, Some(_)) => return Err(Malformed("a record's pieces stop short").into()),
         };
@@ -69,8 +70,15 @@ impl Session {
         self.act(Record::decode(&whole)?, Some(&whole), later)
     }
 
+    fn act_on_each(&mut self, mut records: &[u8], later: &mut Later) -> Result<()> {
+        while !records.is_empty() && self.failure.is_none() {
+            self.act(Record::decode(record::unbatch(&mut records)?)?, None, later)?;
+        }
+        Ok(())
+    }
+
     /// `whole` holds the record's bytes, if they are already ours to keep.
-    #[inline]
+    #[inline(always)]
     fn act(&mut self, record: Record<'_>, whole: Option<&Bytes>, later: &mut Later) -> Result<()> {
         match record {
             Record::Tag { tag, payload } if payload.len() <= INLINE => {
@@ -80,12 +88,7 @@ impl Session {
                 if payload.len() <= TINY {
                     self.deliver_tiny(tag, charge, payload, later);
                 } else {
-                    self.deliver(
-                        Source::Tag(tag),
-                        charge,
-                        Body::Bytes(keep(payload, 0, whole)),
-                        later,
-                    );
+                    self.deliver_copy(tag, charge, payload, whole, later);
                 }
                 Ok(())
             }
@@ -98,6 +101,18 @@ impl Session {
             }
             _ => self.control(record, later),
         }
+    }
+
+    #[inline(never)]
+    fn deliver_copy(
+        &mut self,
+        tag: u64,
+        charge: usize,
+        payload: &[u8],
+        whole: Option<&Bytes>,
+        later: &mut Later,
+    ) {
+        self.deliver(Source::Tag(tag), charge, Body::Bytes(keep(payload, 0, whole)), later);
     }
 
     fn control(&mut self, record: Record<'_>, later: &mut Later) -> Result<()> {
@@ -232,31 +247,37 @@ impl Intake {
             true => aligned_copy(&contents[range], 0),
             false => contents.slice(range),
         };
-        let (mut end, mut notes, mut refused) = (parcel.header_len, parcel.notes(), Ok(()));
-        let mut frames: Frames = (parcel.entries())
-            .map(|entry| match entry.route {
-                Route::Inline if entry.len > 0 => {
-                    let start = parcel.header_len + parcel::inline_offset(end - parcel.header_len);
-                    end = start + entry.len;
-                    part(start..end)
-                }
-                Route::Lent => self
-                    .borrow(notes.next(), entry.len)
-                    .map_err(|error| refused = Err(error))
-                    .unwrap_or_default(),
-                _ => aligned_copy(&[], 0),
-            })
-            .map(Frame::Host)
-            .collect();
-        refused?;
-
-        let complete = !parcel.totals.has_bulk && !parcel.totals.has_device;
-        if complete && is_tag {
-            return Ok(Body::Bytes(frames.pop().and_then(Frame::into_host).unwrap_or_default()));
-        }
+        let mut end = parcel.header_len;
+        let mut next_inline = |len| {
+            let start = parcel.header_len + parcel::inline_offset(end - parcel.header_len);
+            end = start + len;
+            start..end
+        };
         let header = part(0..parcel.header_len);
-        if complete {
+        let complete = !parcel.totals.has_bulk && !parcel.totals.has_device;
+        if complete && !is_tag && !separate && parcel.notes().next().is_none() {
+            let frames = collect_small(parcel.entries().map(|entry| match entry.len {
+                0 => Frame::default(),
+                len => Frame::Host(contents.slice(next_inline(len))),
+            }));
             return Ok(Body::Message(Message::from_parts(header, frames, self.header_depth)));
+        }
+
+        let (mut slots, mut notes) = (Vec::with_capacity(parcel.entries().len()), parcel.notes());
+        for entry in parcel.entries() {
+            slots.push(match entry.route {
+                Route::Inline if entry.len == 0 => Slot::Frame(Frame::default()),
+                Route::Inline => Slot::Frame(Frame::Host(part(next_inline(entry.len)))),
+                Route::Lent => Slot::Frame(Frame::Host(self.borrow(notes.next(), entry.len)?)),
+                Route::Alone | Route::NewPack | Route::Packed => Slot::Absent,
+            });
+        }
+        if complete {
+            let mut frames: Frames = collect_small(slots.into_iter().map(Slot::into_frame));
+            return Ok(match is_tag {
+                true => Body::Bytes(frames.pop().and_then(Frame::into_host).unwrap_or_default()),
+                false => Body::Message(Message::from_parts(header, frames, self.header_depth)),
+            });
         }
         let offer = parcel.totals.has_bulk.then(|| Offer {
             tag: parcel::bulk_tag(self.connection, parcel.bulk.transfer),
@@ -266,7 +287,7 @@ impl Intake {
         Ok(Body::Consignment(Box::new(Consignment {
             header: Message::from_parts(header, Frames::new(), self.header_depth),
             infos: parcel.entries().map(Entry::info).collect(),
-            slots: frames.into_iter().map(Slot::Frame).collect(),
+            slots,
             separate,
             offer,
             moving: None,

@@ -5,12 +5,13 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use smallvec::SmallVec;
 
 use super::Connection;
 use super::transfer::{Direction, Run, Transfer};
 use super::wait::Source;
 use crate::memory::{Area, Layout, Region, aligned_copy};
-use crate::message::Frames;
+use crate::message::{Frames, collect_small};
 use crate::protocol::parcel::{Bulk, Segment};
 use crate::ucp::Job;
 use crate::{Frame, FrameInfo, MemoryKind, Message, Result};
@@ -24,6 +25,11 @@ pub(super) struct Delivery {
     /// The credit that is still to be returned for it.
     pub(super) charge: usize,
     pub(super) body: Body,
+}
+
+impl Delivery {
+    pub(super) const BLANK: Self =
+        Self { order: 0, charge: 0, body: Body::Tiny { len: 0, bytes: [0; TINY] } };
 }
 
 pub(super) enum Body {
@@ -45,7 +51,7 @@ pub(super) struct Consignment {
     /// A message with no frames.
     pub(super) header: Message,
     pub(super) infos: Vec<FrameInfo>,
-    /// Empty for a frame that has not arrived.
+
     pub(super) slots: Vec<Slot>,
     pub(super) separate: bool,
     pub(super) offer: Option<Offer>,
@@ -67,6 +73,8 @@ pub(super) struct Offer {
 
 #[derive(Clone)]
 pub(super) enum Slot {
+    /// It has not arrived, or is not wanted.
+    Absent,
     Frame(Frame),
     /// In a buffer that a caller gave.
     Buffer(Box<Area>),
@@ -184,7 +192,7 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
     /// Brings each frame to its target; those past the end of `targets` go to the default.
     pub(crate) async fn land(self, targets: Vec<Target>) -> Result<Message> {
         let Consignment { header, slots, .. } = *self.bring(targets).await?;
-        Ok(header.with_only(slots.into_iter().map(Slot::into_frame).collect()))
+        Ok(header.with_only(collect_small(slots.into_iter().map(Slot::into_frame))))
     }
 
     pub(super) async fn bring(mut self, mut targets: Vec<Target>) -> Result<Box<Consignment>> {
@@ -197,7 +205,9 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
         let wants_gpu = |(target, info): (&Target, &FrameInfo)| {
             connection.pool_for(target, *info) == Some(MemoryKind::Device)
         };
-        if targets.iter().zip(&consignment.infos).any(wants_gpu) {
+        if !connection.resources.has_device_pool()
+            && targets.iter().zip(&consignment.infos).any(wants_gpu)
+        {
             connection.resources.open_device_pool().await?;
         }
 
@@ -223,7 +233,9 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
         }
 
         let mut copies = Vec::new();
-        for (index, target) in targets.into_iter().enumerate() {
+        let unmet =
+            targets.into_iter().enumerate().filter(|(_, target)| !matches!(target, Target::Met));
+        for (index, target) in unmet {
             let (slot, info) = (&consignment.slots[index], consignment.infos[index]);
             let copy = match (connection.pool_for(&target, info), target, slot) {
                 (Some(kind), _, Slot::Frame(frame)) if frame.kind() == kind => continue,
@@ -232,7 +244,7 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
                     Layout::copy(slot.clone().into_area(), Area::clone(&area)).await?;
                     Slot::Buffer(area)
                 }
-                (None, Target::Nowhere, _) => Slot::Frame(Frame::default()),
+                (None, Target::Nowhere, _) => Slot::Absent,
                 (None, ..) => continue,
             };
             copies.push((index, copy));
@@ -271,13 +283,8 @@ impl Consignment {
         landings: Vec<Landing>,
         targets: &mut [Target],
     ) {
-        for (index, _) in self
-            .offer
-            .take()
-            .into_iter()
-            .flat_map(|offer| offer.segments)
-            .flat_map(|segment| segment.frames)
-        {
+        let segments = self.offer.take().map_or_else(Vec::new, |offer| offer.segments);
+        for &(index, _) in segments.iter().flat_map(|segment| &segment.frames) {
             if let Target::Nowhere = std::mem::replace(&mut targets[index], Target::Met) {
                 self.infos[index] = Frame::default().info();
             }
@@ -311,7 +318,7 @@ impl Consignment {
         for (index, slot) in
             self.slots.iter_mut().enumerate().filter(|(_, slot)| matches!(slot, Slot::Buffer(_)))
         {
-            slots.push((index, std::mem::replace(slot, Slot::Frame(Frame::default()))));
+            slots.push((index, std::mem::replace(slot, Slot::Absent)));
         }
         if slots.is_empty() && !(self.moving.is_some() && std::mem::take(&mut self.fills_buffers)) {
             return;
@@ -337,13 +344,16 @@ impl Consignment {
 impl Slot {
     fn into_area(self) -> Area {
         match self {
+            Self::Absent => Frame::default().into(),
             Self::Frame(frame) => frame.into(),
             Self::Buffer(area) => *area,
         }
     }
 
-    fn into_frame(self) -> Frame {
+    #[inline]
+    pub(super) fn into_frame(self) -> Frame {
         match self {
+            Self::Absent => Frame::default(),
             Self::Frame(frame) => frame,
             Self::Buffer(area) => area.into_frame(),
         }
@@ -360,7 +370,7 @@ impl Connection {
     ) -> Result<(Transfer, Vec<Landing>)> {
         let (mut runs, mut landings) = (Vec::new(), Vec::new());
         for segment in &offer.segments {
-            let mut areas = Vec::new();
+            let mut areas = SmallVec::<[_; 1]>::new();
             let together = !consignment.separate
                 && segment
                     .frames
@@ -387,7 +397,7 @@ impl Connection {
             }
             runs.push(Run::new(Layout::new(segment.len, areas), segment.kind, offer.bulk));
         }
-        Ok((Transfer::new(self, Direction::Receive, offer.tag, runs)?, landings))
+        Ok((Transfer::new(self, Direction::Receive, offer.tag, runs, offer.bulk)?, landings))
     }
 
     pub(super) fn decline(self: &Arc<Self>, offer: Offer) {
@@ -401,7 +411,7 @@ impl Connection {
         let nowhere =
             |segment: &Segment| Run::new(Layout::new(segment.len, []), segment.kind, offer.bulk);
         let runs = offer.segments.iter().map(nowhere).collect();
-        if let Ok(transfer) = Transfer::new(self, Direction::Receive, offer.tag, runs) {
+        if let Ok(transfer) = Transfer::new(self, Direction::Receive, offer.tag, runs, offer.bulk) {
             let connection = self.clone();
             self.engine.spawn(async move { transfer.run(&connection).await });
         }

@@ -10,11 +10,11 @@ use super::route::Route;
 use super::session::Session;
 use super::supervisor::{Link, Links, Local, LocalWorker, supervise};
 use super::{Connection, Engine, Handle, Peer, Resources};
-use crate::memory::{Area, Borrower, Ledger, Stage};
+use crate::memory::{Area, Borrower, Ledger, Region, Remote, Stage};
 use crate::protocol::Malformed;
 use crate::protocol::hello::{self, Hello, Invitation};
 use crate::ucp::{self, Destination, Request, Worker};
-use crate::{ErrorKind, IntoFrame, Result, error};
+use crate::{ErrorKind, Result, error};
 
 /// Connects, or accepts, within the context's time-out. This runs on the context's runtime.
 pub(crate) async fn establish(
@@ -49,6 +49,8 @@ struct Neighbour {
     local: Local,
     ledger: Option<Arc<Ledger>>,
     borrower: Option<Borrower>,
+    /// Set if each can reach the other's memory.
+    remote: Option<Remote>,
 }
 
 impl Handshake<'_> {
@@ -60,15 +62,18 @@ impl Handshake<'_> {
         let (mut peer, mut their_cuda, mut neighbour) = (Peer::Python { ours, theirs }, true, None);
         if theirs >> 32 == u64::from(hello::MAGIC) {
             let hello = self.hello().await?;
+            let version = hello.newest_version.min(hello::NEWEST_VERSION);
             (peer, their_cuda) =
-                (Peer::Rust { id: theirs as u32, limits: hello.limits }, hello.cuda);
+                (Peer::Rust { id: theirs as u32, version, limits: hello.limits }, hello.cuda);
             if hello.host != 0 && hello.host == self.resources.host {
-                neighbour = self.share_memory().await?;
+                neighbour = self.share_memory(hello.landmark).await?;
             }
         }
-        let (local, ledger, borrower) = match neighbour {
-            Some(Neighbour { local, ledger, borrower }) => (Some(local), ledger, borrower),
-            None => (None, None, None),
+        let (local, ledger, borrower, remote) = match neighbour {
+            Some(Neighbour { local, ledger, borrower, remote }) => {
+                (Some(local), ledger, borrower, remote)
+            }
+            None => (None, None, None, None),
         };
         let link = local.as_ref().map_or(self.lifeline, |local| &local.link);
         let lanes = link.lanes().map_err(|status| self.resources.unreachable(self.name, status))?;
@@ -77,7 +82,7 @@ impl Handshake<'_> {
             resources: self.resources.clone(),
             engine: link.engine.clone(),
             endpoint: link.id,
-            route: Route::new(&lanes, self.resources.has_cuda(), their_cuda),
+            route: Route::new(&lanes, self.resources.has_cuda(), their_cuda, remote.is_some()),
             transfers: AtomicU32::new(0),
             id,
             peer,
@@ -85,7 +90,7 @@ impl Handshake<'_> {
             peer_addr,
             ledger,
         };
-        let session = Session::new(&connection, self.listened, borrower);
+        let session = Session::new(&connection, self.listened, borrower, remote);
         connection.key = link.engine.lock().state.insert(id, session);
         let connection = Arc::new(connection);
 
@@ -131,6 +136,7 @@ impl Handshake<'_> {
             cuda: self.resources.network.supports_cuda(),
             host: self.resources.host,
             limits: self.resources.config.limits,
+            landmark: self.resources.landmark,
         };
         let theirs = self.exchange(&ours.encode()).await?;
         let agreed = Hello::decode(&theirs).and_then(|theirs| match theirs.ucx == ours.ucx {
@@ -153,7 +159,7 @@ impl Handshake<'_> {
     }
 
     /// Tries to move to a worker of the connection's own. Both sides learn whether both could.
-    async fn share_memory(&self) -> Result<Option<Neighbour>> {
+    async fn share_memory(&self, their_landmark: u64) -> Result<Option<Neighbour>> {
         let resources = self.resources;
         let worker = self.local_worker().await;
         let ledger = worker.as_ref().ok().and_then(|_| {
@@ -183,14 +189,25 @@ impl Handshake<'_> {
         let borrower = theirs
             .filter(|_| local.is_ok())
             .and_then(|theirs| Borrower::open(theirs.process, theirs.ledger?).ok());
+        let remote = borrower.as_ref().filter(|_| resources.landmark != 0 && their_landmark != 0);
+        let remote = remote.and_then(|borrower| {
+            Remote::open(borrower, their_landmark as usize)
+                .inspect_err(|cause| {
+                    tracing::debug!("no direct copies with {}: {cause}", self.name)
+                })
+                .ok()
+        });
         let answer = (u8::from(local.is_ok()) * hello::REACHED_WORKER)
-            | (u8::from(borrower.is_some()) * hello::OPENED_LEDGER);
+            | (u8::from(borrower.is_some()) * hello::OPENED_LEDGER)
+            | (u8::from(remote.is_some()) * hello::REACHED_MEMORY);
         let theirs = self.exchange(&[answer]).await?.first().copied().unwrap_or(0);
 
         let cause = match local {
             Ok(local) if theirs & hello::REACHED_WORKER != 0 => {
                 let ledger = ledger.filter(|_| theirs & hello::OPENED_LEDGER != 0);
-                return Ok(Some(Neighbour { local, ledger, borrower }));
+                let remote =
+                    remote.filter(|_| ledger.is_some() && theirs & hello::REACHED_MEMORY != 0);
+                return Ok(Some(Neighbour { local, ledger, borrower, remote }));
             }
             Ok(_) => "the peer cannot attach".into(),
             Err(error) => error.to_string(),
@@ -236,7 +253,7 @@ impl Handshake<'_> {
     }
 
     async fn write(&self, bytes: Vec<u8>) -> Result<()> {
-        let region = Area::from(bytes.into_frame()).into_region();
+        let region = Region::from(bytes);
         self.finish(self.lifeline.post(|worker, id| worker.send_stream(id, &region))).await
     }
 

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
+use slab::Slab;
 
 use super::delivery::Delivery;
 use super::wait::Line;
@@ -44,33 +45,70 @@ impl Inbox {
 /// An inbox for each tag in use. Once warm, it allocates nothing.
 #[derive(Default)]
 pub(super) struct Tags {
-    pub(super) inboxes: FxHashMap<u64, Box<Inbox>>,
-    #[allow(clippy::vec_box, reason = "the boxes move to and from the map")]
-    spare: Vec<Box<Inbox>>,
+    inboxes: Slab<Inbox>,
+    keys: FxHashMap<u64, usize>,
+    /// The entry of `keys` that was used last, and is likely to be next.
+    latest: Option<(u64, usize)>,
+    spare: Vec<Inbox>,
 }
 
 impl Tags {
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(&mut self, tag: u64) -> Option<&mut Inbox> {
-        self.inboxes.get_mut(&tag).map(Box::as_mut)
+        let key = self.key(tag)?;
+        self.inboxes.get_mut(key)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(&mut self, tag: u64) -> &mut Inbox {
-        self.inboxes.entry(tag).or_insert_with(|| self.spare.pop().unwrap_or_default())
+        let key = self.key(tag).unwrap_or_else(|| self.add(tag));
+        &mut self.inboxes[key]
     }
 
     /// Forgets the tag if it is not in use. A few idle ones stay, since they are likely to return.
-    #[inline]
+    #[inline(always)]
     pub(super) fn tidy(&mut self, tag: u64) {
-        let crowded = self.inboxes.len() > SPARES;
+        if self.inboxes.len() > SPARES {
+            self.remove_if_idle(tag);
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (u64, &Inbox)> {
+        self.keys.iter().map(|(&tag, &key)| (tag, &self.inboxes[key]))
+    }
+
+    #[inline(always)]
+    fn key(&mut self, tag: u64) -> Option<usize> {
+        match self.latest {
+            Some((latest, key)) if latest == tag => Some(key),
+            _ => self.look_up(tag),
+        }
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, tag: u64) -> Option<usize> {
+        let key = *self.keys.get(&tag)?;
+        self.latest = Some((tag, key));
+        Some(key)
+    }
+
+    #[inline(never)]
+    fn add(&mut self, tag: u64) -> usize {
+        let key = self.inboxes.insert(self.spare.pop().unwrap_or_default());
+        self.keys.insert(tag, key);
+        key
+    }
+
+    fn remove_if_idle(&mut self, tag: u64) {
         let idle = |inbox: &mut Inbox| inbox.deliveries.is_empty() && inbox.receivers.len() == 0;
-        if crowded && self.get(tag).is_some_and(idle) {
-            let inbox = self.inboxes.remove(&tag);
-            let reusable = self.spare.len() < SPARES;
-            self.spare.extend(
-                inbox.filter(|inbox| reusable && inbox.deliveries.capacity() <= SPARE_ROOM),
-            );
+        if self.get(tag).is_some_and(idle)
+            && let Some(key) = self.keys.remove(&tag)
+        {
+            self.latest = None;
+            let inbox = self.inboxes.remove(key);
+            if self.spare.len() < SPARES && inbox.deliveries.capacity() <= SPARE_ROOM {
+                self.spare.push(inbox);
+            }
         }
     }
 }

@@ -6,6 +6,7 @@
 mod arrival;
 mod channels;
 mod delivery;
+mod direct;
 mod handshake;
 mod inbox;
 mod network;
@@ -72,13 +73,12 @@ pub(crate) struct Connection {
 pub(crate) enum Peer {
     Rust {
         id: u32,
+        /// The newest wire version that both speak.
+        version: u16,
         limits: Limits,
     },
     /// The tags from the two greetings.
-    Python {
-        ours: u64,
-        theirs: u64,
-    },
+    Python { ours: u64, theirs: u64 },
 }
 
 impl Connection {

@@ -1,16 +1,21 @@
 //! Putting records on the wire, in order and in pieces that the transport carries whole.
 
 use crate::memory::HOST_ALIGN;
-use crate::protocol::record::{Prefix, Record};
+use crate::protocol::record::{self, Prefix, Record};
 use crate::ucp::{EndpointId, Worker};
 
 /// A scratch buffer that has grown past this is not kept.
 const SCRATCH_KEPT: usize = 128 << 10;
 
+/// Longer records gain nothing from sharing an active message.
+const LONGEST_BATCHED: usize = 1 << 10;
+
 pub(super) struct Outbox {
     endpoint: EndpointId,
     next: Prefix,
     fragment: usize,
+    /// The peer takes batches.
+    batches: bool,
     /// Control records, which often arise where UCX cannot be called, and where each ends.
     queued: (Vec<u8>, Vec<usize>),
     record: Vec<u8>,
@@ -18,12 +23,13 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn new(endpoint: EndpointId, peer_id: u32, fragment: usize) -> Self {
+    pub(super) fn new(endpoint: EndpointId, peer_id: u32, fragment: usize, batches: bool) -> Self {
         let next = Prefix { connection: peer_id, sequence: 0 };
         Self {
             endpoint,
             next,
             fragment,
+            batches,
             queued: Default::default(),
             record: Vec::new(),
             piece: Vec::new(),
@@ -59,6 +65,8 @@ impl Outbox {
                     0
                 });
             }
+            // The connection may be about to be flushed or closed.
+            worker.send_backlog(self.endpoint);
         }
         bytes.clear();
         ends.clear();
@@ -72,11 +80,33 @@ impl Outbox {
         self.record.clear();
         self.record.extend_from_slice(&self.next.encode());
         let payload = encode(&mut self.record);
+        if worker.is_backed_up() && self.join_batch(worker) {
+            return;
+        }
         if self.record.len() > self.fragment {
             return self.send_in_pieces(worker, payload);
         }
         self.next.sequence = self.next.sequence.wrapping_add(1);
         worker.send_record(self.endpoint, &mut self.record);
+    }
+
+    /// Records that would only queue behind others go together, in one active message.
+    fn join_batch(&mut self, worker: &mut Worker) -> bool {
+        let record = &self.record[Prefix::LEN..];
+        if !self.batches || record.len() > LONGEST_BATCHED {
+            return false;
+        }
+        let Some(backlog) = worker.backlog(self.endpoint, self.fragment - LONGEST_BATCHED - 2)
+        else {
+            return false;
+        };
+        if backlog.is_empty() {
+            backlog.extend_from_slice(&self.next.encode());
+            Record::Batch { records: &[] }.encode(backlog);
+            self.next.sequence = self.next.sequence.wrapping_add(1);
+        }
+        record::batch(backlog, record);
+        true
     }
 
     fn send_in_pieces(&mut self, worker: &mut Worker, payload: usize) {

@@ -18,7 +18,7 @@ use crate::message::Frames;
 use crate::protocol::parcel::{Segment, Totals};
 use crate::protocol::{Malformed, python};
 use crate::ucp::{Later, Status, Worker};
-use crate::{Error, Frame, FrameInfo, IntoFrame, MemoryKind, Message, Result, error};
+use crate::{Error, FrameInfo, IntoFrame, MemoryKind, Message, Result, error};
 
 /// Only this many tags are remembered for the sake of discarding what is unread under them.
 const TAGS_REMEMBERED: usize = 1024;
@@ -68,7 +68,7 @@ impl Connection {
         let runs =
             parts.map(|part: Area| Run::new(Layout::whole(part), MemoryKind::Host, None)).collect();
         let tag = python::wire_tag(theirs, tag);
-        let transfer = Transfer::new(self, Direction::Send, tag, runs)?;
+        let transfer = Transfer::new(self, Direction::Send, tag, runs, None)?;
 
         self.wait(Place::Turn(tag), |session, _, ahead| {
             if let Err(error) = session.check_open() {
@@ -91,8 +91,8 @@ impl Connection {
     /// Tells a Dask peer that the connection is closing.
     pub(super) async fn send_dask_goodbye(&self) {
         let Peer::Python { theirs, .. } = self.peer else { return };
-        let prelude = Area::from(python::dask_prelude(None).into_frame()).into_region();
-        let _ = self.post_bulk(Direction::Send, theirs, &prelude).await;
+
+        let _ = self.post_bulk(Direction::Send, theirs, python::dask_prelude(None).into()).await;
     }
 
     /// Starts on the message whose first part has `len` bytes. The caller has the tag's turn.
@@ -180,7 +180,7 @@ impl Connection {
         self.with(|session, _| session.stats.received.count(&Totals::of(&infos)));
         Ok(Box::new(Consignment {
             header: Message::from_parts(header, Frames::new(), config.header_depth),
-            slots: vec![Slot::Frame(Frame::default()); infos.len()],
+            slots: vec![Slot::Absent; infos.len()],
             separate: false,
             offer: Some(offer(&infos)),
             moving: None,
@@ -191,7 +191,7 @@ impl Connection {
 
     async fn recv_part(&self, tag: u64, len: usize) -> Result<Bytes> {
         let region = self.resources.staging.alloc(Stage::Host, len)?;
-        match self.post_bulk(Direction::Receive, tag, &region).await {
+        match self.post_bulk(Direction::Receive, tag, region.clone()).await {
             Ok(received) if received == len => {
                 Ok(Area::from(region).to_vec().unwrap_or_default().into())
             }
@@ -281,11 +281,11 @@ impl Session {
     /// Wakes the receivers for which something has arrived.
     pub(super) fn look_for_python(&self, worker: &mut Worker, later: &mut Later) {
         let Some(turns) = &self.python else { return };
-        for (tag, inbox) in &self.tags.inboxes {
+        for (tag, inbox) in self.tags.iter() {
             let next = inbox.deliveries.len();
             if inbox.receivers.len() > next
-                && !turns.receiving.contains(tag)
-                && worker.probe(*tag).is_some()
+                && !turns.receiving.contains(&tag)
+                && worker.probe(tag).is_some()
             {
                 inbox.receivers.wake(next, later);
             }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use futures::future::Either;
 
 use super::delivery::{Body, Claim, Delivery, Target};
 use super::session::{Io, Session};
@@ -59,28 +60,31 @@ impl Connection {
         tag: Option<u64>,
         mut buffer: B,
     ) -> impl Future<Output = Result<(B, usize), BufferError<B>>> + Send {
-        // A stream's position is marked now, on the caller's thread.
-        let extent =
-            buffer.host_mut().is_none().then(|| buffer.extent_mut().map(Box::new)).transpose();
-        async move {
-            let (source, mut delivery) = (self.tag_source(tag), None);
-            let extent = match extent {
-                Ok(extent) => extent,
-                Err(error) => return Err(BufferError::new(error, Some(buffer))),
-            };
-            if let (Some(into), Some(tag), Peer::Rust { .. }) = (buffer.host_mut(), tag, &self.peer)
-            {
-                let mut waiter = Waiter::new(self, Place::Inbox(source));
-                match poll_fn(|cx| self.poll_copy(cx, tag, into, &mut waiter.ticket, &mut delivery))
-                    .await
-                {
-                    Ok(len) if delivery.is_none() => return Ok((buffer, len)),
-                    Ok(_) => {}
-                    Err(error) => return Err(BufferError::new(error, Some(buffer))),
+        let (Some(_), Some(tag), Peer::Rust { .. }) = (buffer.host_mut(), tag, &self.peer) else {
+            // A stream's position is marked now, on the caller's thread.
+            let extent = buffer.extent_mut();
+            return Either::Right(Box::pin(async move {
+                match extent {
+                    Ok(extent) => self.land_in(self.tag_source(tag), None, buffer, extent).await,
+                    Err(error) => Err(BufferError::new(error, Some(buffer))),
                 }
+            }));
+        };
+        Either::Left(async move {
+            let (source, mut taken) = (Source::Tag(tag), None);
+            let into = buffer.host_mut().unwrap_or_default();
+            let mut waiter = Waiter::new(self, Place::Inbox(source));
+            let copied =
+                poll_fn(|cx| self.poll_copy(cx, tag, into, &mut waiter.ticket, &mut taken));
+            match (copied.await, taken) {
+                (Ok(len), None) => Ok((buffer, len)),
+                (Ok(_), delivery) => {
+                    let extent = buffer.extent();
+                    Box::pin(self.land_in(source, delivery, buffer, extent)).await
+                }
+                (Err(error), _) => Err(BufferError::new(error, Some(buffer))),
             }
-            Box::pin(self.land_in(source, delivery, buffer, extent)).await
-        }
+        })
     }
 
     /// Copies a small payload straight from the queue, and says how long it is. Any other is left
@@ -107,7 +111,11 @@ impl Connection {
             };
             let len = bytes.len();
             into[..len].copy_from_slice(bytes);
-            drop(if ahead == 0 { queue.pop_front() } else { queue.remove(ahead) });
+            match (ahead, body) {
+                // It owns nothing, and so need not even be moved.
+                (0, Body::Tiny { .. }) => std::mem::forget(queue.pop_front()),
+                _ => drop(queue.remove(ahead)),
+            }
             session.taken(source, charge);
             Some(Ok(len))
         })
@@ -117,11 +125,11 @@ impl Connection {
         self: &Arc<Self>,
         source: Source,
         delivery: Option<Box<Delivery>>,
-        mut buffer: B,
-        extent: Option<Box<Extent>>,
+        buffer: B,
+        extent: Extent,
     ) -> Result<(B, usize), BufferError<B>> {
         let claim = delivery.map(|delivery| Claim::new(self, source, *delivery));
-        let extent = extent.map_or_else(|| buffer.extent(), |extent| *extent);
+
         let (lease, area) = Lease::new(buffer, extent);
         let landing = async move {
             if area.device().is_some() {

@@ -11,7 +11,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
 use super::Engine;
-use crate::memory::Staging;
+use crate::memory::{Staging, remote};
 use crate::protocol::limits::Limits;
 use crate::settings::{self, Scope, Setting};
 use crate::ucp::{self, Worker};
@@ -77,6 +77,8 @@ pub(crate) struct Resources {
     pub(super) local_slots: Arc<Semaphore>,
     /// See [`Hello::host`](crate::protocol::hello::Hello::host).
     pub(super) host: u64,
+    /// See [`Hello::landmark`](crate::protocol::hello::Hello::landmark).
+    pub(super) landmark: u64,
     pub(crate) host_pool: HostPool,
     pub(crate) shared_pool: HostPool,
     device_pool: OnceLock<DevicePool>,
@@ -109,6 +111,10 @@ impl Resources {
                 config.shared_memory_peers.min(Semaphore::MAX_PERMITS),
             )),
             host: shares.then(|| host_id(&settings).ok()).flatten().unwrap_or(0),
+            landmark: match shares && settings::allows_direct_copies(&settings) {
+                true => remote::landmark() as u64,
+                false => 0,
+            },
             staging: Staging::default(),
             warned_of_tcp: Once::new(),
             warned_of_staging: Once::new(),
@@ -148,11 +154,12 @@ impl Resources {
         Ok(self.device_pool.get_or_init(|| pool))
     }
 
-    /// Makes the device pool off the runtime, if it is not there yet.
+    pub(super) fn has_device_pool(&self) -> bool {
+        self.device_pool.get().is_some()
+    }
+
+    /// Makes the device pool off the runtime.
     pub(super) async fn open_device_pool(self: &Arc<Self>) -> Result<()> {
-        if self.device_pool.get().is_some() {
-            return Ok(());
-        }
         let resources = self.clone();
         let opening = self.runtime.spawn_blocking(move || resources.device_pool().map(drop));
         opening.await.map_err(|_| super::shutdown())?

@@ -4,10 +4,11 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
 use bytes::Bytes;
+use futures::future::Either;
 use smallvec::{SmallVec, smallvec};
 
 use super::session::{Io, Session};
@@ -15,11 +16,13 @@ use super::transfer::{Direction, Run, Transfer};
 use super::wait::{Place, Source, Ticket, Waiter};
 use super::{Connection, Framing, Peer};
 use crate::memory::{Area, Extent, Layout, Loan};
+use crate::message::collect_small;
 use crate::protocol::credit;
-use crate::protocol::parcel::{self, Entry, INLINE, Parcel, Route, Totals};
+use crate::protocol::direct::REPLY;
+use crate::protocol::parcel::{self, Entry, INLINE, Parcel, Route, Segment, Totals};
 use crate::protocol::record::{Record, TAGS};
 use crate::ucp::{Job, Patience};
-use crate::{BufferError, Frame, Lease, MemoryKind, Message, Result, SendBuffer};
+use crate::{BufferError, Frame, Lease, MemoryKind, Message, Result, SendBuffer, pace};
 
 /// Below this, a copy costs less than the receiver's cache misses on the sender's memory.
 const SMALLEST_LOAN: usize = 64 << 10;
@@ -42,25 +45,27 @@ impl Connection {
         tag: Option<u64>,
         mut buffer: B,
     ) -> impl Future<Output = Result<B, BufferError<B>>> + Send {
-        // A stream's position is marked now, on the caller's thread.
-        let extent = buffer.host().is_none().then(|| Box::new(buffer.extent()));
-        async move {
-            let sent = match (tag.filter(|_| !self.is_python()), buffer.host()) {
-                (Some(tag), Some(bytes)) if bytes.len() <= INLINE => {
-                    self.send_inline(tag, bytes).await
-                }
-                (Some(tag), Some(bytes))
-                    if let Some(loan) = self.lend(bytes.len(), || buffer.shared()) =>
-                {
-                    self.send_loan(tag, bytes.len(), loan).await
-                }
-                _ => return Box::pin(self.send_buffer(tag, buffer, extent)).await,
+        let (Some(_), Some(tag), Peer::Rust { .. }) = (buffer.host(), tag, &self.peer) else {
+            // A stream's position is marked now, on the caller's thread.
+            let extent = buffer.extent();
+            return Either::Right(Box::pin(self.send_buffer(tag, buffer, extent)));
+        };
+        Either::Left(async move {
+            let bytes = buffer.host().unwrap_or_default();
+            let sent = if bytes.len() <= INLINE {
+                self.send_inline(tag, bytes).await
+            } else if let Some(loan) = self.lend(bytes.len(), || buffer.shared()) {
+                self.send_loan(tag, bytes.len(), loan).await
+            } else {
+                let extent = buffer.extent();
+                return Box::pin(self.send_buffer(Some(tag), buffer, extent)).await;
             };
-            match sent {
-                Ok(()) => Ok(buffer),
-                Err(error) => Err(BufferError::new(error, Some(buffer))),
+            if let Err(error) = sent {
+                return Err(BufferError::new(error, Some(buffer)));
             }
-        }
+            pace::proceed().await;
+            Ok(buffer)
+        })
     }
 
     #[inline]
@@ -108,7 +113,7 @@ impl Connection {
             Record::TagParcel { tag, parcel: &[] }.encode(out);
             Parcel::encode(
                 out,
-                self.route.bulk(0, false),
+                self.route.bulk(false),
                 &[entry],
                 [loan.note].into_iter(),
                 &[],
@@ -123,10 +128,9 @@ impl Connection {
     async fn send_buffer<B: SendBuffer>(
         self: &Arc<Self>,
         tag: Option<u64>,
-        mut buffer: B,
-        extent: Option<Box<Extent>>,
+        buffer: B,
+        extent: Extent,
     ) -> Result<B, BufferError<B>> {
-        let extent = extent.map_or_else(|| buffer.extent(), |extent| *extent);
         let (lease, area) = Lease::new(buffer, extent);
         let sent = self.send_area(tag, area).await;
         lease.finish(sent).map(|(buffer, ())| buffer)
@@ -138,12 +142,14 @@ impl Connection {
         };
         let (len, kind) = (area.len(), area.info().kind());
         if let Some(bytes) = (len <= INLINE).then(|| area.to_vec()).flatten() {
-            return self.send_inline(tag, &bytes).await;
+            self.send_inline(tag, &bytes).await?;
+            pace::proceed().await;
+            return Ok(());
         }
         let entry = Entry { len, kind, route: if len == 0 { Route::Inline } else { Route::Alone } };
         let mut outgoing = Outgoing { entries: smallvec![entry], ..Outgoing::default() };
         outgoing.totals.add(entry);
-        self.send_parcel(Source::Tag(tag), &mut outgoing, |_| area.clone()).await
+        self.send_parcel(Source::Tag(tag), &mut outgoing, |_| Layout::whole(area.clone())).await
     }
 
     pub(crate) async fn send_message(
@@ -157,15 +163,38 @@ impl Connection {
             let parts = [header].into_iter().chain(frames).collect();
             return Box::pin(self.send_python(None, Framing::Dask, parts)).await;
         }
-        let mut outgoing = self.route_frames(&message);
-        self.send_parcel(Source::Channel(channel), &mut outgoing, |index| message.area(index)).await
+        let (header, frames) = (message.raw_header(), message.frames());
+        let mut outgoing = Outgoing { header, frames, ..Outgoing::default() };
+        self.route_frames(&mut outgoing);
+        self.send_parcel(Source::Channel(channel), &mut outgoing, |segment| message.layout(segment))
+            .await
     }
 
-    fn route_frames<'a>(&'a self, message: &'a Message) -> Outgoing<'a> {
-        let (header, frames) = (message.raw_header(), message.frames());
-        let (mut router, mut totals, mut loans) =
-            (self.route.router(), Totals::default(), SmallVec::new());
-        let entry = |frame: &Frame| {
+    fn route_frames<'a>(&'a self, outgoing: &mut Outgoing<'a>) {
+        let Outgoing { frames, entries, totals, loans, .. } = outgoing;
+        // What would be copied for certain, and the room that it would take in the record.
+        let (mut copied, mut inline, mut all_small) = (0, 0, true);
+        for frame in *frames {
+            match frame.as_host().map(Bytes::len) {
+                Some(0) => {}
+                Some(len @ ..SMALLEST_LOAN) => {
+                    (copied, inline) = (copied + len, parcel::inline_offset(inline) + len)
+                }
+                _ => all_small = false,
+            }
+        }
+        if all_small && inline <= INLINE {
+            let entry = |frame: &Frame| Entry {
+                len: frame.len(),
+                kind: MemoryKind::Host,
+                route: Route::Inline,
+            };
+            *entries = collect_small(frames.iter().map(entry));
+            *totals = Totals { payload: copied, inline, ..Totals::default() };
+            return;
+        }
+        let mut router = self.route.router(copied);
+        *entries = collect_small(frames.iter().map(|frame| {
             let (len, kind) = (frame.len(), frame.kind());
             let route = match self.lend(len, || frame.as_host().cloned()) {
                 Some(loan) => {
@@ -174,11 +203,12 @@ impl Connection {
                 }
                 None => router.route(len, kind),
             };
-            totals.add(Entry { len, kind, route });
             Entry { len, kind, route }
-        };
-        let entries = frames.iter().map(entry).collect();
-        Outgoing { header, frames, entries, totals, loans }
+        }));
+        *totals = entries.iter().fold(Totals::default(), |mut totals, &entry| {
+            totals.add(entry);
+            totals
+        });
     }
 
     #[inline(always)]
@@ -186,12 +216,12 @@ impl Connection {
         self.ledger.as_ref().filter(|_| len >= SMALLEST_LOAN)?.lend(bytes()?)
     }
 
-    /// `area` gives the memory of a frame that is bulk data.
+    /// `lay_out` gives the memory of a segment of bulk data.
     async fn send_parcel(
         self: &Arc<Self>,
         to: Source,
         outgoing: &mut Outgoing<'_>,
-        area: impl Fn(usize) -> Area,
+        lay_out: impl Fn(&Segment) -> Layout,
     ) -> Result<()> {
         let Outgoing { header, frames, ref entries, totals, ref mut loans } = *outgoing;
         let (lane, counted) = match to {
@@ -203,10 +233,9 @@ impl Connection {
             self.check_device_route()?;
         }
 
-        let number =
-            if totals.has_bulk { self.transfers.fetch_add(1, Ordering::Relaxed) } else { 0 };
-        let bulk = self.route.bulk(number, !self.resources.config.packing);
-        let transfer = totals.has_bulk.then(|| self.prepare(bulk, entries, area)).transpose()?;
+        let mut bulk = self.route.bulk(!self.resources.config.packing);
+        let transfer =
+            totals.has_bulk.then(|| self.prepare(&mut bulk, entries, lay_out)).transpose()?;
         let charge = credit::charge(header.len() + totals.inline, entries.len(), totals.has_bulk);
         self.commit(Commit { lane, charge, totals }, |out| {
             match to {
@@ -222,23 +251,29 @@ impl Connection {
         loans.drain(..).for_each(Loan::sent);
         match transfer {
             Some(transfer) => self.send_bulk(transfer).await,
-            None => Ok(()),
+            None => {
+                pace::proceed().await;
+                Ok(())
+            }
         }
     }
 
+    /// Numbers the transfer, and settles in `bulk` how it travels.
     fn prepare(
         &self,
-        bulk: parcel::Bulk,
+        bulk: &mut parcel::Bulk,
         entries: &[Entry],
-        area: impl Fn(usize) -> Area,
+        lay_out: impl Fn(&Segment) -> Layout,
     ) -> Result<Box<Transfer>> {
-        let run = |segment: parcel::Segment| {
-            let areas = segment.frames.iter().map(|&(index, offset)| (offset, area(index)));
-            Run::new(Layout::new(segment.len, areas), segment.kind, Some(bulk))
-        };
-        let runs = parcel::segments(entries.iter().copied()).into_iter().map(run).collect();
+        let segments = parcel::segments(entries.iter().copied());
+        let layouts: SmallVec<[_; 1]> =
+            segments.iter().map(|segment| (lay_out(segment), segment.kind)).collect();
+        bulk.transfer = self.transfers.fetch_add(1, Ordering::Relaxed) & !REPLY;
+        self.route.suit(bulk, &layouts);
+        let runs =
+            layouts.into_iter().map(|(layout, kind)| Run::new(layout, kind, Some(*bulk))).collect();
         let Peer::Rust { id, .. } = self.peer else { unreachable!("parcels go to Rust peers") };
-        Transfer::new(self, Direction::Send, parcel::bulk_tag(id, bulk.transfer), runs)
+        Transfer::new(self, Direction::Send, parcel::bulk_tag(id, bulk.transfer), runs, Some(*bulk))
             .map(Box::new)
     }
 
@@ -249,7 +284,11 @@ impl Connection {
     ) -> impl Future<Output = Result<()>> {
         let connection = self.clone();
         let mut job = self.engine.spawn(async move { transfer.run(&connection).await });
-        poll_fn(move |cx| self.poll_job(cx, &mut job))
+        async move {
+            poll_fn(|cx| self.poll_job(cx, &mut job)).await?;
+            pace::proceed().await;
+            Ok(())
+        }
     }
 
     pub(super) fn poll_job<T>(
@@ -298,6 +337,8 @@ impl Connection {
         write: &mut Write,
         bytes: &[u8],
     ) -> Poll<Result<usize>> {
+        // A byte stream has one writer, which nobody can overtake.
+        ready!(pace::poll_proceed(cx));
         let limits = self.rust_limits("a byte stream")?;
         let bytes = &bytes[..bytes.len().min(INLINE).min(limits.message_size.max(1))];
         limits.check(0, 1, bytes.len())?;
@@ -306,7 +347,7 @@ impl Connection {
             Record::Message { channel, parcel: &[] }.encode(out);
             Parcel::encode(
                 out,
-                self.route.bulk(0, false),
+                self.route.bulk(false),
                 &[entry],
                 [].into_iter(),
                 &[],

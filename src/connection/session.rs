@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::arrival::Intake;
 use super::channels::Channels;
-use super::delivery::{Body, Delivery, Offer, TINY};
+use super::delivery::{Body, Delivery, Offer};
 use super::inbox::{Inbox, Tags};
 use super::outbox::Outbox;
 use super::python::Turns;
@@ -14,7 +14,7 @@ use super::stats::EndpointStats;
 use super::transfer::Direction;
 use super::wait::{Line, Place, Source, Ticket};
 use super::{Connection, Peer};
-use crate::memory::Borrower;
+use crate::memory::{Borrower, Remote};
 use crate::protocol::credit::{Credits, Window};
 use crate::protocol::record::{Record, TAGS};
 use crate::ucp::{Later, Worker};
@@ -39,6 +39,8 @@ pub(super) struct Session {
     pub(super) peer_addr: SocketAddr,
     pub(super) outbox: Outbox,
     pub(super) intake: Intake,
+    /// The peer's memory, for as long as direct copies may reach it.
+    pub(super) remote: Option<Remote>,
     pub(super) python: Option<Turns>,
     pub(super) stats: EndpointStats,
 
@@ -77,16 +79,22 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub(super) fn new(connection: &Connection, listened: bool, borrower: Option<Borrower>) -> Self {
+    pub(super) fn new(
+        connection: &Connection,
+        listened: bool,
+        borrower: Option<Borrower>,
+        remote: Option<Remote>,
+    ) -> Self {
         let config = &connection.resources.config;
-        let (peer_id, theirs, python) = match connection.peer {
-            Peer::Rust { id, limits } => (id, limits, None),
-            Peer::Python { ours, .. } => (0, config.limits, Some(Turns::new(ours))),
+        let (peer_id, batches, theirs, python) = match connection.peer {
+            Peer::Rust { id, version, limits } => (id, version >= 2, limits, None),
+            Peer::Python { ours, .. } => (0, false, config.limits, Some(Turns::new(ours))),
         };
         Self {
             peer_addr: connection.peer_addr,
-            outbox: Outbox::new(connection.endpoint, peer_id, connection.route.fragment),
+            outbox: Outbox::new(connection.endpoint, peer_id, connection.route.fragment, batches),
             intake: Intake::new(connection.id, config, borrower),
+            remote,
             python,
             stats: EndpointStats::default(),
             tags: Tags::default(),
@@ -168,7 +176,7 @@ impl Session {
     }
 
     /// Copies `payload` into place, which is quicker than moving a delivery that holds it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver_tiny(
         &mut self,
         tag: u64,
@@ -178,12 +186,10 @@ impl Session {
     ) {
         self.arrivals += 1;
         let inbox = self.tags.open(tag);
-        let body = Body::Tiny { len: payload.len(), bytes: [0; TINY] };
-        if let Body::Tiny { len, bytes } = &mut inbox
-            .deliveries
-            .push_back_mut(Delivery { order: self.arrivals, charge, body })
-            .body
-        {
+        let delivery = inbox.deliveries.push_back_mut(Delivery::BLANK);
+        (delivery.order, delivery.charge) = (self.arrivals, charge);
+        if let Body::Tiny { len, bytes } = &mut delivery.body {
+            *len = payload.len();
             bytes[..*len].copy_from_slice(payload);
         }
         inbox.wake_last(later);
@@ -206,7 +212,7 @@ impl Session {
         Some(delivery)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn taken(&mut self, source: Source, charge: usize) {
         let lane = match source {
             Source::Tag(tag) => {
@@ -398,12 +404,13 @@ impl Session {
     pub(super) fn fail(&mut self, error: Error, later: &mut Later) -> Error {
         let error = self.failure.get_or_insert(error).clone();
         self.intake.close();
+        self.remote = None;
         self.wake_all(later);
         error
     }
 
     pub(super) fn wake_all(&self, later: &mut Later) {
-        self.tags.inboxes.values().for_each(|inbox| inbox.receivers.wake_all(later));
+        self.tags.iter().for_each(|(_, inbox)| inbox.receivers.wake_all(later));
         self.channels.wake_all(later);
         self.python.iter().for_each(|turns| turns.wake_all(later));
         for line in [&self.tag_lane.senders, &self.probers, &self.watchers] {

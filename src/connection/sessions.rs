@@ -12,6 +12,8 @@ pub(crate) struct Sessions {
     all: Slab<Box<Session>>,
     /// The key in `all` for each connection id.
     keys: FxHashMap<u32, usize>,
+    /// The entry of `keys` that was used last. On shared memory it is the only one.
+    latest: Option<(u32, usize)>,
     /// Those with records to send once the worker's turn is over.
     replying: Vec<usize>,
     /// Those with Python peers, whose messages arrive without notice.
@@ -31,6 +33,7 @@ impl Sessions {
 
     pub(super) fn remove(core: &mut Core<Self>, id: u32) {
         let Some(key) = core.state.keys.remove(&id) else { return };
+        core.state.latest = None;
         core.state.python.retain(|&other| other != key);
         let session = core.state.all.remove(key);
         if let (Some(python), Some(worker)) = (&session.python, &mut core.worker) {
@@ -70,7 +73,13 @@ impl Dispatch for Sessions {
     fn record(&mut self, bytes: &[u8], later: &mut Later) {
         // What names no session is left over from a closed one, or is not ours.
         let Ok((prefix, record)) = Prefix::decode(bytes) else { return };
-        let Some(&key) = self.keys.get(&prefix.connection) else { return };
+        let key = match self.latest {
+            Some((id, key)) if id == prefix.connection => key,
+            _ => {
+                let Some(&key) = self.keys.get(&prefix.connection) else { return };
+                self.latest.insert((prefix.connection, key)).1
+            }
+        };
         let session = &mut self.all[key];
         session.arrive(prefix.sequence, record, later);
         if session.outbox.has_queued() {

@@ -20,6 +20,9 @@ pub struct EndpointStats {
     pub lent_bytes: u64,
     /// Loans that the peer has not dropped yet.
     pub loans_outstanding: u64,
+    /// Bytes that went from buffer to buffer in one copy, in either direction, with a peer on this
+    /// host.
+    pub direct_bytes: u64,
 }
 
 /// Payloads in one direction. Headers are not counted, and a tag counts as a message.

@@ -11,10 +11,11 @@ use tokio::time::{sleep, timeout};
 
 use super::wait::Place;
 use super::{Connection, Engine, Sessions};
+use crate::error;
+use crate::memory::Ledger;
 use crate::protocol::parcel::bulk_tag;
 use crate::protocol::record::Record;
 use crate::ucp::{self, Destination, Status, Worker};
-use crate::{ErrorKind, error};
 
 /// How long UCX gets to close an endpoint, or a peer to acknowledge our last record.
 const TEARDOWN_STEP: Duration = Duration::from_secs(1);
@@ -67,6 +68,15 @@ pub(super) async fn supervise(connection: Arc<Connection>, links: Links) {
         () = connection.time_the_close() => {}
     }
     connection.tear_down(links).await;
+}
+
+/// Frees the buffers that a peer was writing to when the connection failed, once it no longer is.
+async fn release_when_quiet(ledger: Arc<Ledger>) {
+    let mut pause = Duration::from_millis(1);
+    while ledger.holds_memory() {
+        sleep(pause).await;
+        pause = TEARDOWN_STEP.min(pause * 2);
+    }
 }
 
 impl Connection {
@@ -129,12 +139,16 @@ impl Connection {
 
         // With CUDA IPC the peer copies by itself, whatever becomes of our requests. So their memory
         // is held until it has closed its end, and is leaked if this task does not get that far.
+        let peer_is_there = lifeline.failure().is_none();
         let (exposed, warned) = self.with(|session, io| {
             let Some(worker) = &mut io.worker else { return Default::default() };
-            let exposed = worker.take_exposed(Some(self.endpoint));
-            let warned = !exposed.is_empty()
-                && !self.is_python()
-                && failure.kind() != ErrorKind::ConnectionLost;
+            let mut exposed = worker.take_exposed(Some(self.endpoint));
+            if self.is_python() && peer_is_there && !self.route.stages_device {
+                // It cannot be asked to stop, and may write whenever it next runs.
+                exposed.extract_if(.., |memory| memory.writable).for_each(std::mem::forget);
+            }
+            let warned =
+                !exposed.is_empty() && !self.is_python() && peer_is_there && !session.got_abort;
             if warned {
                 worker.abandon(self.endpoint);
                 session.outbox.queue(Record::Abort);
@@ -158,7 +172,12 @@ impl Connection {
             let _ = timeout(TEARDOWN_STEP, closed).await;
             drop(lifeline);
         }
-        self.ledger.iter().for_each(|ledger| self.resources.shared_pool.close_ledger(ledger));
+        if let Some(ledger) = &self.ledger {
+            self.resources.shared_pool.close_ledger(ledger);
+            if ledger.holds_memory() {
+                tokio::spawn(release_when_quiet(ledger.clone()));
+            }
+        }
         self.with(|session, io| {
             if let Some(worker) = &mut io.worker {
                 worker.discard_unexpected(bulk_tag(self.id, 0), bulk_tag(u32::MAX, 0));

@@ -7,17 +7,20 @@ use std::sync::Arc;
 use tracing::Instrument;
 
 use super::Connection;
-use crate::memory::{Layout, Region, Stage};
+use super::direct::DirectCopy;
+use crate::memory::{Layout, List, Region, Stage};
 use crate::protocol::Malformed;
 use crate::protocol::parcel::Bulk;
-use crate::ucp::{EndpointId, Request, Status, Worker};
+use crate::ucp::{Payload, Request, Status};
 use crate::{MemoryKind, Result, Transport};
 
 /// How many whole chunks are in flight, and how many requests if they are smaller.
 const CHUNKS_IN_FLIGHT: usize = 4;
 const REQUESTS_IN_FLIGHT: usize = 64;
-/// Device chunks are large, so fewer are staged at a time.
-const DEVICE_STAGES: usize = 2;
+/// Device chunks are large, so only as many are staged as fit in this, or one.
+const DEVICE_STAGING: usize = 512 << 20;
+/// From this size UCX sends by rendezvous, for which it registers a region.
+const RENDEZVOUS: usize = 8 << 10;
 
 /// A segment's memory on this side, and how it travels.
 pub(super) struct Run {
@@ -81,6 +84,8 @@ pub(super) struct Transfer {
     direction: Direction,
     tag: u64,
     runs: Vec<Run>,
+    /// What is tried first.
+    direct: Option<Box<DirectCopy>>,
     /// UCX copies into a shared-memory queue anyway, and can gather as it does.
     lists: bool,
     /// Staging memory that is not in flight.
@@ -89,6 +94,11 @@ pub(super) struct Transfer {
     flight: VecDeque<Chunk>,
     /// The sum of the chunks' weights.
     load: usize,
+}
+
+enum Mover {
+    Kernel,
+    Ucx,
 }
 
 struct Chunk {
@@ -106,7 +116,10 @@ impl Transfer {
         direction: Direction,
         tag: u64,
         runs: Vec<Run>,
+        bulk: Option<Bulk>,
     ) -> Result<Self> {
+        let direct =
+            DirectCopy::new(connection, direction, bulk, runs.iter().map(|run| &run.layout))?;
         let lists = direction == Direction::Send
             && connection.route.transports.host() == Transport::SharedMemory;
         // For each kind of staging: how many chunks need it, and the longest.
@@ -126,13 +139,25 @@ impl Transfer {
         }
         let mut spare = Vec::new();
         for (stage, count, longest) in needs {
-            let depth =
-                if matches!(stage, Stage::Device(_)) { DEVICE_STAGES } else { CHUNKS_IN_FLIGHT };
+            let depth = match stage {
+                Stage::Device(_) => (DEVICE_STAGING / longest).clamp(1, 2),
+                _ => CHUNKS_IN_FLIGHT,
+            };
             for _ in 0..count.min(depth) {
                 spare.push((stage, connection.resources.staging.alloc(stage, longest)?));
             }
         }
-        Ok(Self { direction, tag, runs, lists, spare, staged, flight: VecDeque::new(), load: 0 })
+        Ok(Self {
+            direction,
+            tag,
+            runs,
+            direct,
+            lists,
+            spare,
+            staged,
+            flight: VecDeque::new(),
+            load: 0,
+        })
     }
 
     /// Moves everything, in a job. The session has already counted it as sending or receiving.
@@ -145,7 +170,7 @@ impl Transfer {
 
         // The peer cannot be told that part of a transfer has failed.
         let outcome = self
-            .move_chunks(connection)
+            .move_all(connection)
             .instrument(span)
             .await
             .map_err(|error| connection.fail(error));
@@ -154,13 +179,21 @@ impl Transfer {
             let _ = chunk.request.await;
         }
         connection.with(|session, io| {
-            session.stats.staged_bytes += self.staged as u64;
+            match outcome {
+                Ok(Mover::Kernel) => session.stats.direct_bytes += bytes as u64,
+                _ => session.stats.staged_bytes += self.staged as u64,
+            }
             session.transferred(self.direction, self.tag, io);
         });
-        outcome
+        outcome.map(drop)
     }
 
-    async fn move_chunks(&mut self, connection: &Connection) -> Result<()> {
+    async fn move_all(&mut self, connection: &Connection) -> Result<Mover> {
+        if let Some(direct) = self.direct.take()
+            && direct.run(connection).await?
+        {
+            return Ok(Mover::Kernel);
+        }
         for index in 0..self.runs.len() {
             self.runs[index].layout.ready().await?;
             for range in self.runs[index].chunks() {
@@ -170,7 +203,7 @@ impl Transfer {
         while !self.flight.is_empty() {
             self.land(connection).await?;
         }
-        Ok(())
+        Ok(Mover::Ucx)
     }
 
     async fn post(
@@ -188,12 +221,12 @@ impl Transfer {
         let request = match self.runs[run].way(range.clone(), self.lists) {
             Way::Nowhere => {
                 wanted = range.is_empty();
-                connection.post_bulk(self.direction, self.tag, &Region::empty())
+                connection.post_bulk(self.direction, self.tag, Region::empty())
             }
-            Way::Direct(region) => connection.post_bulk(self.direction, self.tag, &region),
+            Way::Direct(region) => connection.post_bulk(self.direction, self.tag, region),
             Way::List => {
                 let list = self.runs[run].layout.list(range.clone());
-                connection.post(Direction::Send, |worker, id| worker.send_list(id, self.tag, &list))
+                connection.post(Direction::Send, self.tag, &list.into())
             }
             Way::Staged(stage) => {
                 let (_, region) = staging.insert(loop {
@@ -205,7 +238,7 @@ impl Transfer {
                 if self.direction == Direction::Send {
                     self.runs[run].layout.gather(range.clone(), region).await?;
                 }
-                connection.post_bulk(self.direction, self.tag, &region.slice(0..range.len()))
+                connection.post_bulk(self.direction, self.tag, region.slice(0..range.len()))
             }
         };
         self.load += weight;
@@ -235,24 +268,22 @@ impl Transfer {
 }
 
 impl Connection {
-    pub(super) fn post_bulk(&self, direction: Direction, tag: u64, region: &Region) -> Request {
-        self.post(direction, |worker, id| match direction {
-            Direction::Send => worker.send_tag(id, tag, region),
-            Direction::Receive => worker.recv_tag(id, tag, region),
-        })
+    pub(super) fn post_bulk(&self, direction: Direction, tag: u64, region: Region) -> Request {
+        // UCX's way of revoking a registration crashes unless its cache is working, so it is given
+        // nothing to register where that gains nothing.
+        let lists = self.route.copies_host_data() && region.len() >= RENDEZVOUS;
+        let list = lists.then(|| List::of(&region)).flatten();
+        self.post(direction, tag, &list.map_or_else(|| region.into(), Payload::from))
     }
 
-    fn post(
-        &self,
-        direction: Direction,
-        operation: impl FnOnce(&mut Worker, EndpointId) -> Request,
-    ) -> Request {
+    fn post(&self, direction: Direction, tag: u64, payload: &Payload) -> Request {
         // What a Python peer sent eagerly can be received after it has gone.
         let outlives = direction == Direction::Receive && self.is_python();
         self.with(|session, io| match &mut io.worker {
-            Some(worker) if session.failure.is_none() || outlives => {
-                operation(worker, self.endpoint)
-            }
+            Some(worker) if session.failure.is_none() || outlives => match direction {
+                Direction::Send => worker.send_tag(self.endpoint, tag, payload),
+                Direction::Receive => worker.recv_tag(self.endpoint, tag, payload),
+            },
             _ => Request::Done(Err(Status::CANCELED)),
         })
     }

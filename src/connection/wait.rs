@@ -41,6 +41,12 @@ impl Place {
     fn is_urgent(self) -> bool {
         !matches!(self, Self::Stopped(_) | Self::State)
     }
+
+    /// Senders yield after they have sent, since one that is in line holds up all behind it.
+    #[inline]
+    fn yields_first(self) -> bool {
+        matches!(self, Self::Inbox(_) | Self::Probe | Self::Accept)
+    }
 }
 
 /// A task's place in a line, once it has had to sleep.
@@ -64,9 +70,11 @@ impl Line {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn wake_all(&self, later: &mut Later) {
-        self.0.iter().for_each(|(_, waker)| later.wake(waker));
+        if !self.0.is_empty() {
+            self.0.iter().for_each(|(_, waker)| later.wake(waker));
+        }
     }
 
     /// How many are ahead of `ticket`. A newcomer is behind them all.
@@ -107,7 +115,7 @@ impl Connection {
         ticket: &mut Ticket,
         mut check: impl FnMut(&mut Session, &mut Io<'_>, usize) -> Option<T>,
     ) -> Poll<T> {
-        if ticket.0.is_none() && place.is_urgent() && pace::poll_proceed(cx).is_pending() {
+        if ticket.0.is_none() && place.yields_first() && pace::poll_proceed(cx).is_pending() {
             // A task that must yield takes its ticket first, so that nobody overtakes it.
             self.with(|session, io| sleep(session, io, place, ticket, cx.waker()));
             return Poll::Pending;

@@ -160,6 +160,7 @@ impl Readable for Bytes {
 impl SendBuffer for Bytes {}
 
 impl IntoFrame for Bytes {
+    #[inline]
     fn into_frame(self) -> Frame {
         Frame::Host(self)
     }
@@ -190,6 +191,7 @@ impl Readable for Frame {
 impl SendBuffer for Frame {}
 
 impl IntoFrame for Frame {
+    #[inline]
     fn into_frame(self) -> Frame {
         self
     }

@@ -127,7 +127,7 @@ impl Readable for DeviceBuffer {
 
 impl Writable for DeviceBuffer {
     fn extent_mut(&mut self) -> Result<Extent> {
-        Ok(Extent::new(self.0.span, self.0.pending(true)))
+        Ok(Extent::new(self.0.span(), self.0.pending(true)))
     }
 }
 
@@ -146,13 +146,16 @@ impl IntoFrame for DeviceBuffer {
 /// the work queued through `read` has finished.
 #[derive(Clone)]
 pub struct DeviceFrame {
-    pub(super) span: Span,
+    address: usize,
+    len: usize,
     pub(super) memory: Arc<Tracked>,
 }
 
 /// An allocation, and the GPU work that may still use it.
 pub(super) struct Tracked {
     pub(super) device: Device,
+    /// See [`Span::direct`].
+    direct: bool,
     owner: Option<Keep>,
     pub(super) work: Mutex<Vec<Work>>,
 }
@@ -165,15 +168,23 @@ pub(super) struct Work {
 impl DeviceFrame {
     pub(super) fn new(device: Device, region: Region, ready: Vec<Event>) -> Self {
         let work = Mutex::new(ready.into_iter().map(|end| Work { end, writes: true }).collect());
+        let Span { address, len, direct, .. } = region.span;
         Self {
-            span: region.span,
-            memory: Arc::new(Tracked { device, owner: Some(region.keep), work }),
+            address,
+            len,
+            memory: Arc::new(Tracked { device, direct, owner: Some(region.keep), work }),
         }
     }
 
+    pub(super) fn span(&self) -> Span {
+        let Tracked { device, direct, .. } = *self.memory;
+        Span { address: self.address, len: self.len, device: Some(device), direct }
+    }
+
     /// The size in bytes.
+    #[inline]
     pub fn len(&self) -> usize {
-        self.span.len
+        self.len
     }
 
     /// Whether the size is zero.
@@ -189,7 +200,7 @@ impl DeviceFrame {
     /// The device address. Work queued through it outside `read` is not tracked, so keep the frame
     /// until such work has finished.
     pub fn as_ptr(&self) -> u64 {
-        self.span.address as u64
+        self.address as u64
     }
 
     /// A range of the bytes, without a copy.
@@ -197,10 +208,11 @@ impl DeviceFrame {
     /// # Panics
     ///
     /// If the range is out of bounds, as `Bytes::slice` does.
+    #[inline]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
         let range =
             super::subset::within(range, self.len()).unwrap_or_else(|error| panic!("{error}"));
-        Self { span: self.span.slice(range), memory: self.memory.clone() }
+        Self { address: self.address + range.start, len: range.len(), memory: self.memory.clone() }
     }
 
     /// The unfinished work that a new reader, or a new writer, must wait for.
@@ -217,7 +229,7 @@ impl Readable for DeviceFrame {
     }
 
     fn extent(&mut self) -> Extent {
-        Extent::new(self.span, self.pending(false))
+        Extent::new(self.span(), self.pending(false))
     }
 }
 

@@ -67,6 +67,7 @@ impl Frame {
         FrameInfo::new(self.len(), self.kind())
     }
 
+    #[inline]
     pub(crate) fn slice(&self, range: std::ops::Range<usize>) -> Self {
         match self {
             Self::Host(bytes) => Self::Host(bytes.slice(range)),
@@ -77,6 +78,7 @@ impl Frame {
 
 /// An empty host frame.
 impl Default for Frame {
+    #[inline]
     fn default() -> Self {
         Self::Host(super::aligned_copy(&[], 0))
     }

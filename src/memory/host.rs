@@ -180,6 +180,7 @@ pub(crate) fn aligned_buffer(len: usize, offset: usize) -> BytesMut {
 }
 
 /// A copy of `bytes` in which the one at `offset` is aligned.
+#[inline]
 pub(crate) fn aligned_copy(bytes: &[u8], offset: usize) -> Bytes {
     #[repr(align(64))]
     struct Aligned([u8; 0]);

@@ -3,9 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use smallvec::{SmallVec, smallvec};
+
 use super::cuda::{self, Event};
 use super::region::Span;
-use super::{Area, Device, Keep, Region};
+use super::{Area, Device, DeviceFrame, Frame, Keep, Region};
 use crate::Result;
 
 /// The most that the CPU copies before it lets other tasks run.
@@ -15,18 +17,30 @@ const COPY_STEP: usize = 1 << 20;
 pub(crate) struct Layout {
     len: usize,
     /// Offsets in the run, ascending, and the non-empty memory at each.
-    pieces: Vec<(usize, Span)>,
+    pieces: SmallVec<[(usize, Span); 1]>,
     ready: Vec<Event>,
-    keep: Keep,
+    pub(super) keep: Keep,
+}
+
+type Keeps = SmallVec<[Keep; 1]>;
+
+fn as_one(keeps: Keeps) -> Keep {
+    keeps.into_inner().map_or_else(|several| Arc::new(several) as Keep, |[only]| only)
 }
 
 /// Live host memory, as the addresses and lengths of an `iovec` array.
 pub(crate) struct List {
-    entries: Vec<[usize; 2]>,
+    entries: SmallVec<[[usize; 2]; 1]>,
     _keep: Keep,
 }
 
 impl List {
+    /// `region` as a list of one entry, if it is on the host.
+    pub(crate) fn of(region: &Region) -> Option<Self> {
+        let Span { address, len, device: None, .. } = region.span else { return None };
+        Some(Self { entries: smallvec![[address, len]], _keep: region.keep() })
+    }
+
     pub(crate) fn entries(&self) -> &[[usize; 2]] {
         &self.entries
     }
@@ -43,8 +57,8 @@ impl Layout {
     /// Puts each area at its offset. They must be in order, and within `len`.
     pub(crate) fn new(len: usize, areas: impl IntoIterator<Item = (usize, Area)>) -> Self {
         let areas = areas.into_iter();
-        let mut pieces = Vec::with_capacity(areas.size_hint().0);
-        let (mut ready, mut keeps) = (Vec::new(), Vec::<Keep>::new());
+        let mut pieces = SmallVec::with_capacity(areas.size_hint().0);
+        let (mut ready, mut keeps) = (Vec::new(), Keeps::new());
         let mut end = 0;
         for (offset, area) in areas {
             assert!(offset >= end, "areas are in order");
@@ -61,15 +75,63 @@ impl Layout {
             }
         }
         assert!(end <= len, "areas fit the layout");
-        Self { len, pieces, ready, keep: Arc::new(keeps) }
+        Self { len, pieces, ready, keep: as_one(keeps) }
+    }
+
+    /// Puts some of the frames in `owner` each at its offset, as [`new`](Self::new) does with areas.
+    pub(crate) fn of_frames<'a, T: Send + Sync + 'static>(
+        len: usize,
+        owner: &'a Arc<T>,
+        frames_of: impl FnOnce(&'a T) -> &'a [Frame],
+        places: &[(usize, usize)],
+    ) -> Self {
+        let (frames, mut ready, mut end) = (frames_of(owner), Vec::new(), 0);
+        let mut last: Option<&DeviceFrame> = None;
+        let mut pieces = SmallVec::with_capacity(places.len());
+        for &(index, offset) in places {
+            let span = match &frames[index] {
+                Frame::Host(bytes) => Span::host(bytes.as_ptr(), bytes.len()),
+                Frame::Device(frame) => {
+                    if !last
+                        .replace(frame)
+                        .is_some_and(|last| Arc::ptr_eq(&last.memory, &frame.memory))
+                    {
+                        ready.extend(frame.pending(false));
+                    }
+                    frame.span()
+                }
+            };
+            assert!(offset >= end && span.len > 0, "frames are in order, and not empty");
+            end = offset + span.len;
+            pieces.push((offset, span));
+        }
+        assert!(end <= len, "frames fit the layout");
+        Self { len, pieces, ready, keep: owner.clone() }
     }
 
     pub(crate) fn whole(area: Area) -> Self {
         Self::new(area.len(), [(0, area)])
     }
 
+    /// The layouts, end to end.
+    pub(crate) fn join<'a>(layouts: impl Iterator<Item = &'a Self>) -> Self {
+        let (mut len, mut pieces, mut ready) = (0, SmallVec::new(), Vec::new());
+        let mut keeps = Keeps::new();
+        for layout in layouts {
+            pieces.extend(layout.pieces.iter().map(|&(offset, span)| (len + offset, span)));
+            ready.extend_from_slice(&layout.ready);
+            keeps.push(layout.keep.clone());
+            len += layout.len;
+        }
+        Self { len, pieces, ready, keep: as_one(keeps) }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.len
+    }
+
+    pub(crate) fn pieces(&self) -> usize {
+        self.pieces.len()
     }
 
     /// Waits for the GPU work that was queued on the memory.
@@ -96,9 +158,9 @@ impl Layout {
     }
 
     /// `range`, which is all on the host, as a list for UCX to gather. Padding reads as zeros.
-    pub(crate) fn list(&self, range: Range<usize>) -> Arc<List> {
+    pub(crate) fn list(&self, range: Range<usize>) -> List {
         static ZEROS: [u8; 256] = [0; 256];
-        let (mut entries, mut end) = (Vec::new(), 0);
+        let (mut entries, mut end) = (SmallVec::new(), 0);
         for (offset, span) in
             self.within(range.clone()).chain([(range.len(), Span::host(ZEROS.as_ptr(), 0))])
         {
@@ -110,7 +172,7 @@ impl Layout {
             );
             end = offset + span.len;
         }
-        Arc::new(List { entries, _keep: self.keep.clone() })
+        List { entries, _keep: self.keep.clone() }
     }
 
     /// Copies `range` to the start of `into`. On the host, holes become zeros.
@@ -183,7 +245,7 @@ impl Layout {
     }
 
     /// The memory within `range`, with offsets from its start.
-    fn within(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Span)> {
+    pub(super) fn within(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Span)> {
         let Range { start, end } = range;
         let first = self.pieces.partition_point(|(offset, span)| offset + span.len <= start);
         self.pieces[first..].iter().take_while(move |(offset, _)| *offset < end).map(

@@ -3,7 +3,8 @@
 //! Shareable slabs are anonymous files, which a borrower opens through `/proc` and maps read-only.
 //! Each connection also shares a ledger: one counter per loan, which the borrower advances when it
 //! drops the view. So a loan is returned without a message, even after the connection has gone. The
-//! borrower holds a file lock on the ledger, which tells the lender when it has died.
+//! borrower holds a file lock on the ledger, which tells the lender when it has died. The last counter
+//! is the [`Gate`] for direct copies.
 
 use std::fs::{File, OpenOptions};
 use std::io;
@@ -17,10 +18,13 @@ use memmap2::{Mmap, MmapRaw};
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
+use super::Keep;
 use super::arena::Arena;
+use super::gate::Gate;
 
-/// The most loans that one peer can hold.
 const SLOTS: usize = 16384;
+/// The most loans that one peer can hold.
+const MOST_LOANS: usize = SLOTS - 1;
 const LEDGER_LEN: usize = SLOTS * size_of::<AtomicU32>();
 /// Returned loans are looked for at least once in this many.
 const COLLECT_EVERY: usize = 32;
@@ -64,13 +68,14 @@ impl Ledgers {
 
     /// Gives the pool back whatever its borrowers have returned.
     pub(super) fn collect(&self) {
-        let mut returned = Vec::new();
+        let (mut returned, mut released) = (Vec::new(), Vec::new());
         self.0.lock().retain(|ledger| {
             let connected = Arc::strong_count(ledger) > 1;
             let mut book = ledger.book.lock();
             book.ended |= !connected;
             ledger.collect(&mut book, &mut returned);
-            !book.ended || !book.loans.is_empty()
+            ledger.release(&mut book, &mut released);
+            !book.ended || !book.loans.is_empty() || !book.held.is_empty()
         });
     }
 }
@@ -105,6 +110,8 @@ struct Book {
     slots_used: u32,
     lent: usize,
     since_collect: usize,
+    /// Buffers that the peer was writing to when the gate closed.
+    held: Vec<Keep>,
     ended: bool,
 }
 
@@ -126,7 +133,8 @@ impl Ledger {
         // Dropped after the lock is released, since `Bytes` can have any owner.
         let mut returned = Vec::new();
         let mut book = self.book.lock();
-        let full = |book: &Book| bytes.len() > self.cap - book.lent || book.loans.len() == SLOTS;
+        let full =
+            |book: &Book| bytes.len() > self.cap - book.lent || book.loans.len() == MOST_LOANS;
         book.since_collect += 1;
         if full(&book) || book.since_collect > COLLECT_EVERY.max(book.loans.len() / 2) {
             self.collect(&mut book, &mut returned);
@@ -150,13 +158,37 @@ impl Ledger {
         book.loans.len()
     }
 
+    pub(super) fn gate(&self) -> Gate<'_> {
+        self.counters.gate()
+    }
+
+    /// Keeps `memory` until the peer has come out of the gate, which is closed.
+    pub(super) fn hold(&self, memory: Keep) {
+        self.book.lock().held.push(memory);
+        self.holds_memory();
+    }
+
+    /// Frees what is held if it can, and says whether any is left.
+    pub(crate) fn holds_memory(&self) -> bool {
+        let mut released = Vec::new();
+        let mut book = self.book.lock();
+        self.release(&mut book, &mut released);
+        !book.held.is_empty()
+    }
+
+    fn release(&self, book: &mut Book, released: &mut Vec<Keep>) {
+        if !book.held.is_empty() && (self.gate().is_empty() || self.counters.peer_has_gone()) {
+            released.append(&mut book.held);
+        }
+    }
+
     /// Notes that the connection has gone, so the borrower may have too.
     pub(super) fn end(&self) {
         self.book.lock().ended = true;
     }
 
     fn collect(&self, book: &mut Book, returned: &mut Vec<Bytes>) {
-        let gone = book.ended && !book.loans.is_empty() && self.counters.file.try_lock().is_ok();
+        let gone = book.ended && !book.loans.is_empty() && self.counters.peer_has_gone();
         let counters = self.counters.all();
         let is_back = |loan: &mut Entry| {
             gone || counters[loan.slot as usize].load(Ordering::Acquire) != loan.counter
@@ -206,6 +238,11 @@ impl Borrower {
             return Err(io::Error::other("the ledger has the wrong size"));
         }
         Ok(Self { lender, counters: Arc::new(Counters { map, file }), slabs: Vec::new() })
+    }
+
+    /// The lender's process and ledger.
+    pub(super) fn lender(&self) -> (u32, Arc<Counters>) {
+        (self.lender, self.counters.clone())
     }
 
     /// The lent bytes, in place. Dropping the last clone returns the loan.
@@ -258,7 +295,7 @@ impl Drop for View {
     }
 }
 
-struct Counters {
+pub(super) struct Counters {
     map: MmapRaw,
     file: File,
 }
@@ -268,6 +305,15 @@ impl Counters {
         // SAFETY: the mapping is page-aligned and `LEDGER_LEN` long, its file cannot shrink, and
         // both processes reach it only through atomics.
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), SLOTS) }
+    }
+
+    pub(super) fn gate(&self) -> Gate<'_> {
+        Gate(&self.all()[MOST_LOANS])
+    }
+
+    /// For the lender to ask.
+    fn peer_has_gone(&self) -> bool {
+        self.file.try_lock().is_ok()
     }
 
     fn give_back(&self, slot: u32) {

@@ -1,7 +1,7 @@
 //! Memory that a transfer may touch.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 
@@ -56,7 +56,8 @@ pub(crate) struct Region {
 
 impl Region {
     pub(crate) fn empty() -> Self {
-        Self::holding(Arc::new(()))
+        static NOTHING: LazyLock<Keep> = LazyLock::new(|| Arc::new(()));
+        Self::holding(NOTHING.clone())
     }
 
     /// An empty region that keeps something else alive.
@@ -101,7 +102,7 @@ impl Area {
     ) -> Self {
         let (span, ready) = match pick(owner) {
             Frame::Host(bytes) => (Span::host(bytes.as_ptr(), bytes.len()), Vec::new()),
-            Frame::Device(frame) => (frame.span, frame.pending(false)),
+            Frame::Device(frame) => (frame.span(), frame.pending(false)),
         };
         Self { region: Region { span, keep: owner.clone() }, pages: None, ready }
     }
@@ -142,12 +143,6 @@ impl Area {
         }
     }
 
-    /// For memory that needs no waiting for and has no pages.
-    pub(crate) fn into_region(self) -> Region {
-        debug_assert!(self.pages.is_none() && self.ready.is_empty());
-        self.region
-    }
-
     /// The bytes, if they are on the host.
     pub(crate) fn to_vec(&self) -> Option<Vec<u8>> {
         if self.device().is_some() {
@@ -176,6 +171,12 @@ impl Area {
         pages
             .map(move |&(offset, len)| whole.slice(offset..offset + len))
             .chain(self.pages.is_none().then_some(whole))
+    }
+}
+
+impl From<Vec<u8>> for Region {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self { span: Span::host(bytes.as_ptr(), bytes.len()), keep: Arc::new(bytes) }
     }
 }
 

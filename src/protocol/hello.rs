@@ -8,7 +8,7 @@ use crate::{Result, error};
 
 /// The wire versions that this release speaks.
 pub const OLDEST_VERSION: u16 = 1;
-pub const NEWEST_VERSION: u16 = 1;
+pub const NEWEST_VERSION: u16 = 2;
 
 /// The upper half of the tag that a Rust peer offers. The lower half is its connection id.
 pub const MAGIC: u32 = u32::from_be_bytes(*b"ucxc");
@@ -48,6 +48,8 @@ pub struct Hello {
     /// Equal for peers that can share memory; zero if this one will not.
     pub host: u64,
     pub limits: Limits,
+    /// From version 2: the address of its landmark, or zero if it makes no direct copies.
+    pub landmark: u64,
 }
 
 impl Hello {
@@ -61,6 +63,9 @@ impl Hello {
         let Limits { header_size, frames, message_size, window, unread, channels } = self.limits;
         for limit in [header_size, frames, message_size, window, unread, channels] {
             out.put_u64_le(limit as u64);
+        }
+        if self.newest_version >= 2 {
+            out.put_u64_le(self.landmark);
         }
         out
     }
@@ -96,7 +101,8 @@ impl Hello {
             unread: limit(LARGEST_MESSAGE)?,
             channels: limit(LARGEST_MESSAGE)?,
         };
-        Ok(Self { oldest_version, newest_version, ucx, cuda, host, limits })
+        let landmark = if newest_version >= 2 { bytes.try_get_u64_le()? } else { 0 };
+        Ok(Self { oldest_version, newest_version, ucx, cuda, host, limits, landmark })
     }
 }
 
@@ -137,3 +143,4 @@ impl<'a> Invitation<'a> {
 /// Bits of the one-byte answer to an [`Invitation`].
 pub const REACHED_WORKER: u8 = 1;
 pub const OPENED_LEDGER: u8 = 2;
+pub const REACHED_MEMORY: u8 = 4;

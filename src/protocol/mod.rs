@@ -4,6 +4,7 @@
 #![allow(missing_docs, reason = "public only to this repository's fuzz targets and benchmarks")]
 
 pub mod credit;
+pub mod direct;
 pub mod hello;
 pub mod limits;
 pub mod parcel;
@@ -11,6 +12,7 @@ pub mod python;
 pub mod record;
 
 pub use crate::memory::loan::{FileId, LoanNote};
+pub use crate::memory::remote::Stretch;
 
 /// What is wrong with a peer's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

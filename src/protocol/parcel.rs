@@ -1,8 +1,8 @@
 //! Parcels: a message's header, its frames' sizes and kinds, and how each frame travels.
 
 use bytes::{Buf, BufMut};
-use smallvec::SmallVec;
 
+use super::direct::Direct;
 use super::limits::LARGEST_MESSAGE;
 use super::{FileId, LoanNote, Malformed, size, take};
 use crate::{FrameInfo, MemoryKind};
@@ -15,9 +15,13 @@ const NOTE_LEN: usize = 24;
 /// Chunks are 64 KiB to 1 GiB, as powers of two.
 const CHUNK_POWERS: std::ops::RangeInclusive<u8> = 16..=30;
 
+/// For how many frames a pack's list has room from the start.
+const PACK_ROOM: usize = 256;
+
 const DEVICE: u64 = 0x80;
 const STAGED: u8 = 1;
 const SEPARATE: u8 = 2;
+const DIRECT: u8 = 4;
 
 /// Where frames start within the inline bytes and within a pack.
 #[inline]
@@ -104,6 +108,8 @@ pub struct Bulk {
     pub staged: bool,
     /// Each frame should get an allocation of its own.
     pub separate: bool,
+    /// A direct copy is tried before UCX is.
+    pub direct: Option<Direct>,
 }
 
 /// A parcel whose parts are known to agree with each other.
@@ -129,7 +135,9 @@ impl<'a> Parcel<'a> {
         inline: impl Iterator<Item = &'b [u8]>,
     ) -> usize {
         out.extend_from_slice(&bulk.transfer.to_le_bytes());
-        let flags = (u8::from(bulk.staged) * STAGED) | (u8::from(bulk.separate) * SEPARATE);
+        let direct = bulk.direct.map_or(0, |Direct(share)| DIRECT | share << 4);
+        let flags =
+            (u8::from(bulk.staged) * STAGED) | (u8::from(bulk.separate) * SEPARATE) | direct;
         out.extend_from_slice(&[bulk.host_chunk, bulk.device_chunk, flags]);
         out.extend_from_slice(&(header.len() as u32).to_le_bytes());
         out.extend_from_slice(&(entries.len() as u32).to_le_bytes());
@@ -164,13 +172,22 @@ impl<'a> Parcel<'a> {
             return Err(Malformed("a chunk size is out of range"));
         }
         let (staged, separate) = (flags & STAGED != 0, flags & SEPARATE != 0);
-        let bulk = Bulk { transfer, host_chunk, device_chunk, staged, separate };
+        let direct = (flags & DIRECT != 0).then_some(Direct(flags >> 4));
+        let bulk = Bulk { transfer, host_chunk, device_chunk, staged, separate, direct };
         let header_len = bytes.try_get_u32_le()? as usize;
         let frames = bytes.try_get_u32_le()? as usize;
         let table = take(&mut bytes, frames.saturating_mul(8))?.as_chunks().0;
 
         let (mut totals, mut loans, mut packs) = (Totals::default(), 0, [false; 2]);
         for word in table {
+            // Most frames of a long table are small and on the host.
+            if word[0] == Route::Inline as u8
+                && let len @ 1..=INLINE = size(u64::from_le_bytes(*word) >> 8)
+            {
+                totals.payload += len;
+                totals.inline = inline_offset(totals.inline) + len;
+                continue;
+            }
             let entry = entry(word).ok_or(Malformed("a frame's route is unknown"))?;
             totals.add(entry);
             let pack = &mut packs[usize::from(entry.kind == MemoryKind::Device)];
@@ -186,6 +203,9 @@ impl<'a> Parcel<'a> {
                 (Route::Packed, _, 1..) if *pack => {}
                 _ => return Err(Malformed("a frame cannot take its route")),
             }
+        }
+        if totals.payload > LARGEST_MESSAGE {
+            return Err(Malformed("a message is too large"));
         }
         let notes = take(&mut bytes, loans * NOTE_LEN)?.as_chunks().0;
         if bytes.len() != header_len + totals.inline {
@@ -210,13 +230,19 @@ impl<'a> Parcel<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn entry(word: &[u8; 8]) -> Option<Entry> {
-    const ROUTES: &[Route] =
-        &[Route::Inline, Route::Lent, Route::Alone, Route::NewPack, Route::Packed];
     let word = u64::from_le_bytes(*word);
     let kind = if word & DEVICE == 0 { MemoryKind::Host } else { MemoryKind::Device };
-    Some(Entry { len: size(word >> 8), kind, route: *ROUTES.get((word & 0x7f) as usize)? })
+    let route = match word & 0x7f {
+        0 => Route::Inline,
+        1 => Route::Lent,
+        2 => Route::Alone,
+        3 => Route::NewPack,
+        4 => Route::Packed,
+        _ => return None,
+    };
+    Some(Entry { len: size(word >> 8), kind, route })
 }
 
 /// The UCX tag of a transfer to the side whose id for the connection is `connection`.
@@ -227,7 +253,13 @@ pub fn bulk_tag(connection: u32, transfer: u32) -> u64 {
 /// Where the next inline frame starts, after `used` bytes of them.
 #[inline]
 pub fn inline_offset(used: usize) -> usize {
-    used.next_multiple_of(alignment(MemoryKind::Host))
+    aligned(used, MemoryKind::Host)
+}
+
+/// A mask, since `next_multiple_of` would divide.
+#[inline(always)]
+fn aligned(offset: usize, kind: MemoryKind) -> usize {
+    (offset + alignment(kind) - 1) & !(alignment(kind) - 1)
 }
 
 /// The sizes at which packing pays, which depend on the transport.
@@ -243,13 +275,14 @@ pub struct Packing {
 #[derive(Debug)]
 pub struct Router {
     inline: usize,
+    most_inline: usize,
     /// For host and device frames: the policy, and the size of the open pack.
     packs: [(Packing, usize); 2],
 }
 
 impl Router {
-    pub fn new(host: Packing, device: Packing) -> Self {
-        Self { inline: 0, packs: [(host, 0), (device, 0)] }
+    pub fn new(most_inline: usize, host: Packing, device: Packing) -> Self {
+        Self { inline: 0, most_inline: most_inline.min(INLINE), packs: [(host, 0), (device, 0)] }
     }
 
     #[inline(always)]
@@ -257,12 +290,12 @@ impl Router {
         if len == 0 {
             return Route::Inline;
         }
-        if kind == MemoryKind::Host && inline_offset(self.inline) + len <= INLINE {
+        if kind == MemoryKind::Host && inline_offset(self.inline) + len <= self.most_inline {
             self.inline = inline_offset(self.inline) + len;
             return Route::Inline;
         }
         let (packing, used) = &mut self.packs[usize::from(kind == MemoryKind::Device)];
-        let end = used.next_multiple_of(alignment(kind)) + len;
+        let end = aligned(*used, kind) + len;
         if len >= packing.below {
             Route::Alone
         } else if *used == 0 || end > packing.up_to {
@@ -281,20 +314,24 @@ pub struct Segment {
     pub kind: MemoryKind,
     pub len: usize,
     /// Each frame's index in the message, and its offset here.
-    pub frames: SmallVec<[(usize, usize); 1]>,
+    pub frames: Vec<(usize, usize)>,
 }
 
 /// A parcel's segments, in the order in which they are sent.
 pub fn segments(entries: impl Iterator<Item = Entry>) -> Vec<Segment> {
     let mut segments = Vec::<Segment>::new();
     let mut packs = [None; 2];
+    let count = entries.size_hint().0;
     for (index, Entry { len, kind, route }) in entries.enumerate() {
         let pack = &mut packs[usize::from(kind == MemoryKind::Device)];
         match (route, *pack) {
             (Route::Inline | Route::Lent, _) => {}
             (Route::Packed, Some(pack)) => {
                 let segment: &mut Segment = &mut segments[pack];
-                let offset = segment.len.next_multiple_of(alignment(kind));
+                let offset = aligned(segment.len, kind);
+                if segment.frames.len() == 1 {
+                    segment.frames.reserve(count.saturating_sub(index).min(PACK_ROOM));
+                }
                 segment.frames.push((index, offset));
                 segment.len = offset + len;
             }

@@ -91,6 +91,10 @@ pub enum Record<'a> {
     More {
         bytes: &'a [u8],
     },
+    /// From version 2: whole records, for [`unbatch`] to take apart.
+    Batch {
+        records: &'a [u8],
+    },
 }
 
 impl<'a> Record<'a> {
@@ -127,6 +131,7 @@ impl<'a> Record<'a> {
             Self::Abort => put!(11),
             Self::First { len, align, bytes } => put!(12, &len.to_le_bytes(), &[align], bytes),
             Self::More { bytes } => put!(13, bytes),
+            Self::Batch { records } => put!(14, records),
         }
     }
 
@@ -150,9 +155,24 @@ impl<'a> Record<'a> {
             11 => Self::Abort,
             12 => Self::First { len: bytes.try_get_u32_le()?, align: bytes.try_get_u8()?, bytes },
             13 => Self::More { bytes },
+            14 => Self::Batch { records: bytes },
             _ => return Err(Malformed("a record's kind is unknown")),
         })
     }
+}
+
+/// Adds an encoded record, shorter than 64 KiB, to the end of a batch.
+#[inline]
+pub fn batch(records: &mut Vec<u8>, record: &[u8]) {
+    records.extend_from_slice(&(record.len() as u16).to_le_bytes());
+    records.extend_from_slice(record);
+}
+
+/// Takes the first record off a batch.
+#[inline]
+pub fn unbatch<'a>(records: &mut &'a [u8]) -> Result<&'a [u8], Malformed> {
+    let len = records.try_get_u16_le()?;
+    super::take(records, len.into())
 }
 
 fn reason(mut bytes: &[u8]) -> Result<Option<&str>, Malformed> {

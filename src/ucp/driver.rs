@@ -8,7 +8,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::{Dispatch, Engine};
-use crate::pace;
+use crate::pace::{self, Crowding};
 
 /// The driver yields after this many bursts of turns in which nothing happened.
 const IDLE_BURSTS: u32 = 2;
@@ -21,6 +21,7 @@ const LINGER_FOR_GPU: u32 = 150;
 const STANDBY: Duration = Duration::from_millis(1);
 /// UCX is taken to be stalled once it has refused this many times in a row to be armed.
 const REFUSALS: u32 = 8;
+
 /// The longest pause while UCX cannot be armed, which it cannot while a peer's queue is full.
 const LONGEST_STALL: Duration = Duration::from_millis(100);
 
@@ -40,7 +41,8 @@ pub(super) fn drive<D: Dispatch>(
     descriptor: OwnedFd,
 ) -> impl Future<Output = ()> {
     // Made here, so that the worker is shut down even if the task is never polled.
-    let mut driver = Driver { engine, last_event: Instant::now(), on_gpu: false, refusals: 0 };
+    let (last_event, crowding) = (Instant::now(), Crowding::default());
+    let mut driver = Driver { engine, last_event, crowding, on_gpu: false, refusals: 0 };
     async move {
         // SAFETY: an `OwnedFd` stays open, and the same, until it is dropped.
         match unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) } {
@@ -54,6 +56,7 @@ pub(super) fn drive<D: Dispatch>(
 struct Driver<D: Dispatch> {
     engine: Arc<Engine<D>>,
     last_event: Instant,
+    crowding: Crowding,
     on_gpu: bool,
     /// How often in a row UCX has refused to be armed.
     refusals: u32,
@@ -112,7 +115,8 @@ impl<D: Dispatch> Driver<D> {
         }
 
         let now = Instant::now();
-        if std::mem::take(&mut core.active) || !core.jobs.is_empty() {
+        let active = std::mem::take(&mut core.active) || !core.jobs.is_empty();
+        if active {
             self.last_event = now;
         }
         let (idle, stopping) = (now - self.last_event, core.driver == Mode::Stopping);
@@ -123,11 +127,10 @@ impl<D: Dispatch> Driver<D> {
             (false, true) => LINGER_IN_FLIGHT,
             (false, false) => LINGER,
         };
-        if idle <= engine.spin.saturating_mul(linger) {
+        if active || (idle <= engine.spin.saturating_mul(linger) && !self.crowding.is_on(now)) {
             drop(core);
             if idle > engine.spin {
-                // The peer may be waiting for this very core.
-                std::thread::yield_now();
+                self.crowding.yield_core(now);
             }
             return Mode::Running;
         }

@@ -10,6 +10,7 @@ use socket2::SockAddr;
 use tokio::sync::SetOnce;
 use ucx_sys as sys;
 
+use super::records::Backlog;
 use super::request::{Completion, Kind};
 use super::{Dispatch, Engine, Knock, Request, Status, Worker, callbacks};
 
@@ -124,6 +125,8 @@ impl<D: Dispatch> Endpoint<D> {
 impl<D: Dispatch> Drop for Endpoint<D> {
     fn drop(&mut self) {
         if let Ok(worker) = self.engine.lock().worker() {
+            // Nobody is left to learn when the peer has stopped copying.
+            std::mem::forget(worker.take_exposed(Some(self.id)));
             worker.close_endpoint(self.id);
             worker.abandon(self.id);
         }
@@ -134,6 +137,7 @@ pub(super) struct OpenEndpoint {
     pub(super) id: EndpointId,
     raw: sys::ucp_ep_h,
     failure: Arc<SetOnce<Status>>,
+    backlog: Backlog,
 }
 
 impl Worker {
@@ -183,13 +187,17 @@ impl Worker {
         Status::check(unsafe { (self.api.ucp_ep_create)(self.raw, &params, &mut raw) })?;
         self.handles_made += 1;
         let id = EndpointId { key: self.endpoints.vacant_key(), serial: self.handles_made };
-        self.endpoints.insert(OpenEndpoint { id, raw, failure });
+        self.endpoints.insert(OpenEndpoint { id, raw, failure, backlog: Backlog::default() });
         Ok(id)
     }
 
     #[inline]
     pub(super) fn endpoint(&self, id: EndpointId) -> Option<sys::ucp_ep_h> {
         self.endpoints.get(id.key).filter(|open| open.id == id).map(|open| open.raw)
+    }
+
+    pub(super) fn backlog_of(&mut self, id: EndpointId) -> Option<&mut Backlog> {
+        self.endpoints.get_mut(id.key).filter(|open| open.id == id).map(|open| &mut open.backlog)
     }
 
     pub(crate) fn has_endpoints(&self) -> bool {

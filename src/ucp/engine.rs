@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -14,13 +15,13 @@ use std::time::{Duration, Instant};
 
 use async_task::{FallibleTask, Runnable};
 use parking_lot::{Mutex, MutexGuard};
-
 use smallvec::SmallVec;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 use super::driver::{self, Mode};
 use super::process::{self, Freeze};
+
 use super::request::Completion;
 use super::{Request, Status, Worker};
 use crate::{Result, error, pace};
@@ -179,6 +180,7 @@ impl<D: Dispatch> Engine<D> {
             match (value, &phase) {
                 (Some(value), Phase::Turning { spins, .. }) => {
                     (core.spinning, core.spun) = (false, true);
+
                     if *spins {
                         (core.misses, core.skips) = (0, 0);
                     }
@@ -236,17 +238,22 @@ impl<D: Dispatch> Engine<D> {
         core
     }
 
-    /// Releases the lock, which runs what was put off, and polls the jobs that are due.
+    /// Releases the lock, which runs what was put off, and polls the jobs that are due, for at most
+    /// about a slice.
     #[inline]
     pub(super) fn run_jobs<'a>(&'a self, core: Guard<'a, D>) -> Guard<'a, D> {
         drop(core);
         let mut core = self.lock();
+        let start = (core.jobs.len() > 1).then(Instant::now);
         for _ in 0..core.jobs.len() {
             let Some(job) = core.jobs.pop_front() else { break };
             core.active = true;
             drop(core);
             pace::in_job(|| job.run());
             core = self.lock();
+            if start.is_some_and(|start| start.elapsed() >= pace::SLICE) {
+                break;
+            }
         }
         core
     }
@@ -278,7 +285,7 @@ impl<D: Dispatch> Engine<D> {
     /// Waits for `job`, progressing the worker meanwhile. `None` if the runtime shut down first.
     pub(crate) fn poll_job<T>(&self, cx: &mut Context<'_>, job: &mut Job<T>) -> Poll<Option<T>> {
         let task = job.0.as_mut().expect("only `drop` takes the task");
-        pace::took_a_while();
+        pace::took_a_while(cx.waker());
         if !task.is_finished() {
             let _ = self.poll_until(cx, Patience::Spin, |_, _| task.is_finished().then_some(()));
         }
@@ -347,7 +354,7 @@ impl<D: Dispatch> Core<D> {
     }
 
     /// Whether the driver must be woken for what was done under the lock.
-    #[inline]
+    #[inline(always)]
     fn calls_driver(&mut self) -> bool {
         if let Some(worker) = &mut self.worker {
             worker.settle();
@@ -390,16 +397,15 @@ impl<D: Dispatch> DerefMut for Guard<'_, D> {
 }
 
 impl<D: Dispatch> Drop for Guard<'_, D> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let mut core = unsafe { ManuallyDrop::take(&mut self.core) };
         let kick = core.calls_driver();
-
         if kick
-            || core.has_completions()
-            || core.later.wakes_a_task()
-            || !core.later.garbage.is_empty()
+            | core.has_completions()
+            | core.later.wakes_a_task()
+            | !core.later.garbage.is_empty()
         {
             self.engine.unlock_and_run(core, kick);
         }
@@ -409,19 +415,25 @@ impl<D: Dispatch> Drop for Guard<'_, D> {
 impl<D> Engine<D> {
     #[inline(never)]
     fn unlock_and_run(&self, mut core: MutexGuard<'_, Core<D>>, kick: bool) {
-        // Drained, so that the list keeps its room and a wake-up allocates nothing.
+        // Drained, so that the lists keep their room and a wake-up allocates nothing.
         let wakers: SmallVec<[Waker; 4]> = core.later.wakers.drain(..).collect();
         let garbage = std::mem::take(&mut core.later.garbage);
-        let completions =
-            core.worker.as_mut().map(|worker| std::mem::take(&mut worker.completions));
+        let completions: SmallVec<[Completion; 2]> =
+            core.worker.iter_mut().flat_map(|worker| worker.completions.drain(..)).collect();
         drop(core);
         if kick {
             self.kick.notify_one();
         }
-        completions.into_iter().flatten().for_each(Completion::run);
-        wakers.into_iter().for_each(Waker::wake);
-        drop(garbage);
+        completions.into_iter().for_each(|completion| contain(|| completion.run()));
+        wakers.into_iter().for_each(|waker| contain(|| waker.wake()));
+        garbage.into_iter().for_each(|value| contain(|| drop(value)));
     }
+}
+
+/// Runs a user's waker or destructor. Its panic would unwind through whichever unrelated operation
+/// has just released the lock, so it goes no further than the panic hook.
+fn contain(action: impl FnOnce()) {
+    let _ = catch_unwind(AssertUnwindSafe(action));
 }
 
 /// Observes a future that an engine owns. Dropping this leaves it running.

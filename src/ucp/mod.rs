@@ -9,7 +9,9 @@ mod endpoint;
 mod engine;
 mod keepalive;
 mod listener;
+mod payload;
 mod process;
+mod records;
 mod request;
 mod worker;
 
@@ -17,8 +19,9 @@ pub(crate) use context::Context;
 pub(crate) use endpoint::{Destination, Endpoint, EndpointId, Lane};
 pub(crate) use engine::{Core, Dispatch, Engine, Job, Later, Patience};
 pub(crate) use listener::{Knock, Listener};
+pub(crate) use payload::Payload;
 pub(crate) use process::load;
-pub(crate) use request::Request;
+pub(crate) use request::{Exposed, Request};
 pub(crate) use worker::Worker;
 
 use std::ffi::CStr;

@@ -37,14 +37,22 @@ pub(crate) fn load() -> Result<&'static Ucx> {
     if let Some(ucx) = LOADED.get() {
         return Ok(ucx);
     }
-    let before = SIGNALS.map(|(signal, _)| handler_of(signal));
-    let ucx = sys::load().map_err(|cause| error!(UcxUnavailable, "{cause}"))?;
-    for ((signal, variable), handler) in SIGNALS.into_iter().zip(before) {
-        if handler_of(signal) != handler && std::env::var_os(variable).is_none() {
+    let before = SIGNALS.map(|(signal, _)| action_of(signal));
+    let loaded = sys::load();
+    for ((signal, variable), action) in SIGNALS.into_iter().zip(before) {
+        if action_of(signal).sa_sigaction == action.sa_sigaction
+            || std::env::var_os(variable).is_some()
+        {
+            continue;
+        }
+        match &loaded {
             // SAFETY: this puts back the handler that UCX saved.
-            unsafe { (ucx.api.ucs_debug_disable_signal)(signal) };
+            Ok(ucx) => unsafe { (ucx.api.ucs_debug_disable_signal)(signal) },
+            // SAFETY: this puts back the action from before a release that was refused.
+            Err(_) => drop(unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) }),
         }
     }
+    let ucx = loaded.map_err(|cause| error!(UcxUnavailable, "{cause}"))?;
     if ucx.origin != sys::Origin::Process && std::env::var_os("UCX_LOG_FILE").is_none() {
         // SAFETY: no context exists yet, so no other thread is logging.
         unsafe { (ucx.api.ucs_log_push_handler)(Some(log)) };
@@ -56,12 +64,12 @@ pub(crate) fn load() -> Result<&'static Ucx> {
     Ok(LOADED.get_or_init(|| ucx))
 }
 
-fn handler_of(signal: c_int) -> libc::sighandler_t {
+fn action_of(signal: c_int) -> libc::sigaction {
     // SAFETY: with no new action this only fills in the old one, which is plain data.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &mut action);
-        action.sa_sigaction
+        action
     }
 }
 
@@ -72,6 +80,10 @@ pub(super) trait Freeze: Send + Sync {
 
 pub(super) fn freeze_at_exit(running: Weak<dyn Freeze>) {
     let mut all = RUNNING.lock();
+    if EXITING.load(Ordering::Acquire) {
+        // `at_exit` may already have been through the list.
+        return freeze(&running);
+    }
     all.retain(|other| other.strong_count() > 0);
     all.push(running);
 }
@@ -87,7 +99,11 @@ extern "C" fn at_exit() {
     EXITING.store(true, Ordering::Release);
     drop(GATE.try_write_for(EXIT_WAIT));
     let running = std::mem::take(&mut *RUNNING.lock());
-    for engine in running.iter().filter_map(Weak::upgrade) {
+    running.iter().for_each(freeze);
+}
+
+fn freeze(running: &Weak<dyn Freeze>) {
+    if let Some(engine) = running.upgrade() {
         engine.freeze();
         std::mem::forget(engine);
     }

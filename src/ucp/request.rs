@@ -12,9 +12,9 @@ use ucx_sys as sys;
 use super::callbacks::{self, Token};
 use super::context::Registration;
 use super::listener::Knock;
-use super::worker::RECORD_ID;
-use super::{EndpointId, Status, Worker};
-use crate::memory::{Keep, List, Region};
+
+use super::{EndpointId, Payload, Status, Worker};
+use crate::memory::{Keep, Region};
 
 /// The bytes received, or zero for other operations.
 type Outcome = Result<usize, Status>;
@@ -55,11 +55,23 @@ pub(super) struct Pending {
     endpoint: EndpointId,
     /// Declared before the memory, so that it is dropped first.
     registration: Option<Registration>,
-    memory: Option<Keep>,
+    pub(super) memory: Option<Keep>,
     /// Device memory, which a peer may copy by itself.
     exposed: bool,
     abandoned: bool,
     observer: Option<oneshot::Sender<Outcome>>,
+}
+
+impl Pending {
+    fn exposure(&self) -> Option<Exposed> {
+        Some(Exposed { _memory: self.memory.clone()?, writable: self.kind != Kind::Send })
+    }
+}
+
+/// Keeps device memory that a peer may yet copy from or, if it is `writable`, to.
+pub(crate) struct Exposed {
+    _memory: Keep,
+    pub(crate) writable: bool,
 }
 
 /// What must wait until the worker's lock is released, because it runs wakers or destructors.
@@ -84,7 +96,7 @@ impl Completion {
 }
 
 /// The three things that posting can return.
-enum Posted {
+pub(super) enum Posted {
     Done,
     Failed(Status),
     Pending(*mut c_void),
@@ -92,7 +104,7 @@ enum Posted {
 
 impl Posted {
     #[inline]
-    fn decode(result: sys::ucs_status_ptr_t) -> Self {
+    pub(super) fn decode(result: sys::ucs_status_ptr_t) -> Self {
         match result.addr() as isize {
             0 => Self::Done,
             status if (sys::UCS_ERR_LAST as isize..0).contains(&status) => {
@@ -104,87 +116,26 @@ impl Posted {
 }
 
 impl Worker {
-    /// Sends `record` as one eager message, after all earlier ones. If UCX cannot take it at once,
-    /// the worker takes the vector. A failure becomes the endpoint's.
-    #[inline]
-    pub(crate) fn send_record(&mut self, id: EndpointId, record: &mut Vec<u8>) {
-        let Some(endpoint) = self.endpoint(id) else { return };
-        let mut params = self.params(Kind::Record, None);
-        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
-        params.flags = sys::UCP_AM_SEND_FLAG_EAGER;
-        let (header, data) = (std::ptr::null(), record.as_ptr().cast());
-        self.sent = true;
-        // SAFETY: if the send is left pending, the vector is kept until it ends.
-        let result = unsafe {
-            (self.api.ucp_am_send_nbx)(endpoint, RECORD_ID, header, 0, data, record.len(), &params)
-        };
-        match Posted::decode(result) {
-            Posted::Done => {}
-            Posted::Failed(status) => self.note_failure(endpoint, status),
-            Posted::Pending(raw) => {
-                // Records come in bursts once a queue is full, mostly of one size.
-                let record = std::mem::replace(record, Vec::with_capacity(record.len()));
-                self.track(raw, Kind::Record, id).memory = Some(Arc::new(record));
-            }
-        }
-    }
-
-    pub(crate) fn send_tag(&mut self, id: EndpointId, tag: u64, from: &Region) -> Request {
+    pub(crate) fn send_tag(&mut self, id: EndpointId, tag: u64, from: &Payload) -> Request {
         let Some(endpoint) = self.endpoint(id) else { return Request::Done(Err(Status::CANCELED)) };
-        self.post(id, Kind::Send, Some(from), |api, params| {
-            // SAFETY: the endpoint is open, and `post` keeps the region.
-            (
-                unsafe {
-                    (api.ucp_tag_send_nbx)(endpoint, from.as_ptr().cast(), from.len(), tag, params)
-                },
-                0,
-            )
-        })
-    }
-
-    /// Sends the list's memory as one message.
-    pub(crate) fn send_list(&mut self, id: EndpointId, tag: u64, list: &Arc<List>) -> Request {
-        const { assert!(size_of::<sys::ucp_dt_iov_t>() == size_of::<[usize; 2]>()) };
-        let Some(endpoint) = self.endpoint(id) else { return Request::Done(Err(Status::CANCELED)) };
-        let (entries, owner) = (list.entries(), Region::holding(list.clone()));
-        self.post(id, Kind::Send, Some(&owner), |api, params| {
-            params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_DATATYPE;
-            params.datatype = sys::UCP_DATATYPE_IOV.into();
-            // SAFETY: the endpoint is open, the entries are laid out as UCX's are, and `post` keeps
-            // the list, which keeps their memory.
-            (
-                unsafe {
-                    (api.ucp_tag_send_nbx)(
-                        endpoint,
-                        entries.as_ptr().cast(),
-                        entries.len(),
-                        tag,
-                        params,
-                    )
-                },
-                0,
-            )
+        self.post(id, Kind::Send, Some(&from.owner), |api, params| {
+            let (start, count) = from.describe(params);
+            // SAFETY: the endpoint is open, and `post` keeps the payload's memory.
+            (unsafe { (api.ucp_tag_send_nbx)(endpoint, start, count, tag, params) }, 0)
         })
     }
 
     /// Receives on behalf of endpoint `id`. After that has closed, only what has arrived is received.
-    pub(crate) fn recv_tag(&mut self, id: EndpointId, tag: u64, into: &Region) -> Request {
+    pub(crate) fn recv_tag(&mut self, id: EndpointId, tag: u64, into: &Payload) -> Request {
         let worker = self.raw;
-        let request = self.post(id, Kind::TagReceive, Some(into), |api, params| {
+        let request = self.post(id, Kind::TagReceive, Some(&into.owner), |api, params| {
+            let (start, count) = into.describe(params);
             let mut info = sys::ucp_tag_recv_info_t::default();
             params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_RECV_INFO;
             params.recv_info.tag_info = &mut info;
-            // SAFETY: `post` keeps the region, and UCX writes `info` only during the call.
-            let result = unsafe {
-                (api.ucp_tag_recv_nbx)(
-                    worker,
-                    into.as_ptr().cast(),
-                    into.len(),
-                    tag,
-                    u64::MAX,
-                    params,
-                )
-            };
+            // SAFETY: `post` keeps the payload's memory, and UCX writes `info` only during the call.
+            let result =
+                unsafe { (api.ucp_tag_recv_nbx)(worker, start, count, tag, u64::MAX, params) };
             (result, info.length)
         });
         if self.endpoint(id).is_none() {
@@ -231,6 +182,7 @@ impl Worker {
 
     /// Ends when all that was sent so far is out of this process's hands.
     pub(crate) fn flush(&mut self, id: EndpointId) -> Request {
+        self.send_backlog(id);
         let Some(endpoint) = self.endpoint(id) else { return Request::Done(Err(Status::CANCELED)) };
         self.post(id, Kind::Send, None, |api, params| {
             // SAFETY: the endpoint is open.
@@ -290,15 +242,13 @@ impl Worker {
             return Request::Done(Err(Status(sys::UCS_ERR_UNSUPPORTED)));
         }
         let mut params = self.params(kind, region);
-        // When a send fails, UCX defers the end of a registration that it made itself, possibly into
-        // the worker's destruction, which does not survive that. It leaves ours alone.
-        let sends_device =
-            |region: &&Region| kind == Kind::Send && device.is_some() && region.len() > 0;
-        let registration =
-            match region.filter(sends_device).map(|region| self.context.map(region)).transpose() {
-                Ok(registration) => registration,
-                Err(status) => return Request::Done(Err(status)),
-            };
+        // When a request fails, UCX defers the end of a registration that it made itself, possibly
+        // past the worker's destruction, and then uses the worker. It leaves ours alone.
+        let on_device = region.filter(|region| device.is_some() && region.len() > 0);
+        let registration = match on_device.map(|region| self.context.map(region)).transpose() {
+            Ok(registration) => registration,
+            Err(status) => return Request::Done(Err(status)),
+        };
         if let Some(registration) = &registration {
             params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
             params.memh = registration.raw;
@@ -324,7 +274,11 @@ impl Worker {
 
     /// Parameters whose callback names the request that `track` adds next.
     #[inline]
-    fn params(&mut self, kind: Kind, region: Option<&Region>) -> sys::ucp_request_param_t {
+    pub(super) fn params(
+        &mut self,
+        kind: Kind,
+        region: Option<&Region>,
+    ) -> sys::ucp_request_param_t {
         let (notes, key) = (self.notes, self.requests.vacant_key());
         let token = match &mut self.next_token {
             Some(token) => token.rename(key),
@@ -348,7 +302,12 @@ impl Worker {
         params
     }
 
-    fn track(&mut self, raw: *mut c_void, kind: Kind, endpoint: EndpointId) -> &mut Pending {
+    pub(super) fn track(
+        &mut self,
+        raw: *mut c_void,
+        kind: Kind,
+        endpoint: EndpointId,
+    ) -> &mut Pending {
         self.posted = true;
         let _token = self.next_token.take().expect("`params` made the token");
         let (memory, observer) = (None, None);
@@ -374,12 +333,10 @@ impl Worker {
         let cut_short = outcome.is_err_and(|status| status != Status::TRUNCATED);
         if pending.exposed && cut_short && self.endpoint(pending.endpoint).is_some() {
             self.still_exposed
-                .extend(pending.memory.clone().map(|memory| (pending.endpoint, memory)));
+                .extend(pending.exposure().map(|exposed| (pending.endpoint, exposed)));
         }
-        if let (Kind::Record, Err(status), Some(endpoint)) =
-            (pending.kind, outcome, self.endpoint(pending.endpoint))
-        {
-            self.note_failure(endpoint, status);
+        if pending.kind == Kind::Record {
+            self.record_left(pending.endpoint, outcome.map(drop));
         }
         self.completions.push(Completion::Request(pending.memory, pending.observer, outcome));
     }
@@ -414,14 +371,14 @@ impl Worker {
 
     /// The device memory of the endpoint's requests, or of all, which a peer may yet copy to or from
     /// whatever becomes of the requests. The caller decides when that has stopped.
-    pub(crate) fn take_exposed(&mut self, id: Option<EndpointId>) -> Vec<Keep> {
+    pub(crate) fn take_exposed(&mut self, id: Option<EndpointId>) -> Vec<Exposed> {
         self.settle();
         let failed =
             self.still_exposed.extract_if(.., |(owner, _)| id.is_none_or(|id| id == *owner));
         let mut exposed: Vec<_> = failed.map(|(_, memory)| memory).collect();
         for (_, pending) in &mut self.requests {
             if id.is_none_or(|id| id == pending.endpoint) && std::mem::take(&mut pending.exposed) {
-                exposed.extend(pending.memory.clone());
+                exposed.extend(pending.exposure());
             }
         }
         exposed

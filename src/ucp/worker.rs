@@ -13,13 +13,11 @@ use super::callbacks::{self, Event, Notes, Sink, Token};
 use super::endpoint::OpenEndpoint;
 use super::listener::OpenListener;
 use super::process::{quietly, unless_exiting};
+use super::records::RECORD_ID;
 use super::request::{Completion, Pending};
-use super::{Context, EndpointId, Status};
-use crate::memory::Keep;
+use super::{Context, EndpointId, Exposed, Status};
 use crate::{ErrorKind, Result, error};
 
-/// Our records' active-message id. ucxx uses 0.
-pub(super) const RECORD_ID: u32 = 1;
 /// How long a dying worker waits for its endpoints to finish closing.
 const CLOSE_WAIT: Duration = Duration::from_millis(10);
 /// How many turns it takes after the last event.
@@ -34,8 +32,10 @@ pub(crate) struct Worker {
     pub(super) next_token: Option<Token>,
     /// How many of the requests have been given up on.
     pub(super) abandoned: usize,
+    /// How many of them are records.
+    pub(super) queued_records: usize,
     /// The device memory of requests that failed, until [`take_exposed`](Self::take_exposed).
-    pub(super) still_exposed: Vec<(EndpointId, Keep)>,
+    pub(super) still_exposed: Vec<(EndpointId, Exposed)>,
     pub(super) endpoints: Slab<OpenEndpoint>,
     pub(super) handles_made: u64,
     pub(super) listeners: Slab<OpenListener>,
@@ -81,6 +81,7 @@ impl Worker {
             requests: Slab::new(),
             next_token: None,
             abandoned: 0,
+            queued_records: 0,
             still_exposed: Vec::new(),
             endpoints: Slab::new(),
             handles_made: 0,
@@ -132,12 +133,18 @@ impl Worker {
     }
 
     fn settle_events(&mut self) {
-        for event in self.notes().events.take() {
+        let mut events = self.notes().events.take();
+        for event in events.drain(..) {
             match event {
                 Event::Completed { key, outcome } => self.complete(key, outcome),
                 Event::Failed { endpoint, status } => self.note_failure(endpoint, status),
                 Event::Knocked { key, request } => self.note_knock(key, request),
             }
+        }
+        // The list goes back for its room, unless acting on it has given rise to more.
+        let mut noted = self.notes().events.borrow_mut();
+        if noted.is_empty() {
+            *noted = events;
         }
     }
 
@@ -152,7 +159,10 @@ impl Worker {
     pub(super) fn descriptor(&mut self) -> std::io::Result<OwnedFd> {
         let mut raw = -1;
         // SAFETY: the worker is live and has the wake-up feature.
-        Status::check(unsafe { (self.api.ucp_worker_get_efd)(self.raw, &mut raw) })
+        let status =
+            unless_exiting(|| unsafe { (self.api.ucp_worker_get_efd)(self.raw, &mut raw) });
+        status
+            .map_or(Err(Status::CANCELED), Status::check)
             .map_err(|status| std::io::Error::other(status.to_string()))?;
         // SAFETY: the descriptor is open for as long as the worker lives.
         unsafe { BorrowedFd::borrow_raw(raw) }.try_clone_to_owned()
@@ -165,14 +175,15 @@ impl Worker {
             ..Default::default()
         };
         // SAFETY: on success UCX lends that many bytes until they are released.
-        unsafe {
+        let query = || unsafe {
             Status::check((self.api.ucp_worker_query)(self.raw, &mut attributes))?;
             let address =
                 std::slice::from_raw_parts(attributes.address.cast(), attributes.address_length)
                     .to_vec();
             (self.api.ucp_worker_release_address)(self.raw, attributes.address);
             Ok(address)
-        }
+        };
+        unless_exiting(query).unwrap_or(Err(Status::CANCELED))
     }
 
     #[inline]

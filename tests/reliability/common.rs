@@ -8,6 +8,7 @@ use std::{env, future, io};
 use tracing::Level;
 use ucx_comm::{Context, Endpoint, Error, Listener, Message};
 
+pub use crate::support::count;
 use crate::support::{Link, MIB, Peer, Role, assert_pattern, pattern};
 
 /// Many chunks, and large enough that the allocator gives its pages back when it is freed.
@@ -19,11 +20,6 @@ pub const PROMPTLY: Duration = Duration::from_secs(5);
 /// Any free port, on this machine only.
 pub const ANY_PORT: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
-
-/// Chooses `quick`, unless `TEST_FULL_COUNTS` is set.
-pub fn count<T>(quick: T, full: T) -> T {
-    if env::var_os("TEST_FULL_COUNTS").is_some() { full } else { quick }
-}
 
 /// The deadline for a test that `scripts/valgrind` runs, many times slower than usual.
 pub fn deadline() -> Duration {

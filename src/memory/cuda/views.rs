@@ -88,7 +88,7 @@ struct Access<'a, T> {
 impl<'a, T: Pod> Access<'a, T> {
     fn new(frame: &'a DeviceFrame, stream: &Arc<CudaStream>, writes: bool) -> Result<Self> {
         let (len, size, name) = (frame.len(), size_of::<T>(), std::any::type_name::<T>());
-        if size == 0 || len % size != 0 || !frame.span.address.is_multiple_of(align_of::<T>()) {
+        if size == 0 || len % size != 0 || !frame.span().address.is_multiple_of(align_of::<T>()) {
             return Err(error!(
                 InvalidInput,
                 "these {len} bytes are not a whole number of aligned `{name}`; view them as `u8`"
@@ -99,6 +99,13 @@ impl<'a, T: Pod> Access<'a, T> {
             return Err(error!(
                 InvalidInput,
                 "the buffer is on GPU {ours} but the stream is on GPU {theirs}; use a stream of GPU {ours}"
+            ));
+        }
+        if !stream.context().is_primary() {
+            return Err(error!(
+                InvalidInput,
+                "the stream is not in GPU {ours}'s primary context, so its work on the buffer cannot \
+                 be tracked; use a stream of `CudaContext::new({ours})`"
             ));
         }
         stream.context().bind_to_thread().doing("entering the stream's context")?;

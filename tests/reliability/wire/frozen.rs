@@ -25,8 +25,15 @@ fn the_handshake() {
         channels: 1 << 16,
     };
     let host = 0x0123_4567_89ab_cdef;
-    let hello =
-        Hello { oldest_version: 1, newest_version: 1, ucx: (1, 21), cuda: true, host, limits };
+    let hello = Hello {
+        oldest_version: 1,
+        newest_version: 1,
+        ucx: (1, 21),
+        cuda: true,
+        host,
+        limits,
+        landmark: 0,
+    };
     assert_eq!(Hello::decode(&sample).unwrap(), hello);
     assert_eq!(hello.encode(), sample);
 
@@ -80,8 +87,14 @@ fn a_parcel_with_every_route() {
         03000000 09000000 0001000000000000 4000000000000000
         c0 6869 {padding} 21"
     ));
-    let bulk =
-        Bulk { transfer: 42, host_chunk: 20, device_chunk: 27, staged: true, separate: false };
+    let bulk = Bulk {
+        transfer: 42,
+        host_chunk: 20,
+        device_chunk: 27,
+        staged: true,
+        separate: false,
+        direct: None,
+    };
     let entries = [
         (2, Host, Route::Inline),
         (0, Device, Route::Inline),

@@ -72,7 +72,15 @@ impl Mock {
     pub fn offer_versions(&self, oldest_version: u16, newest_version: u16) {
         let ucx = (self.ucx.version.major as u16, self.ucx.version.minor as u16);
         let limits = Limits::default();
-        let hello = Hello { oldest_version, newest_version, ucx, cuda: false, host: 0, limits };
+        let hello = Hello {
+            oldest_version,
+            newest_version,
+            ucx,
+            cuda: false,
+            host: 0,
+            limits,
+            landmark: 0,
+        };
         self.write(&hello::greeting(u64::from(hello::MAGIC) << 32 | 1));
         self.exchange(&[hello.encode(), b"from the future".to_vec()].concat());
     }

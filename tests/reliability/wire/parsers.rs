@@ -3,6 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
+use ucx_comm::protocol::direct::{self, Direct};
 use ucx_comm::protocol::hello::{self, Hello, Invitation};
 use ucx_comm::protocol::limits::Limits;
 use ucx_comm::protocol::parcel::{self, Bulk, Entry, Packing, Parcel, Route, Router};
@@ -40,7 +41,7 @@ proptest! {
     #[test]
     fn parcels(frames in vec(frame(), 0..30), header in vec(any::<u8>(), 0..20), harm in harm()) {
         let packing = Packing { below: 128 * KIB, up_to: 300 * KIB };
-        let mut router = Router::new(packing, packing);
+        let mut router = Router::new(parcel::INLINE, packing, packing);
         let entries: Vec<_> = frames
             .into_iter()
             .map(|(len, kind, lent)| {
@@ -53,7 +54,7 @@ proptest! {
         let notes: Vec<_> =
             routed(Route::Lent).map(|entry| LoanNote { slot: 2, slab, offset: entry.len }).collect();
         let inline: Vec<_> = routed(Route::Inline).map(|entry| pattern(1, entry.len)).collect();
-        let bulk = Bulk { transfer: 9, host_chunk: 20, device_chunk: 27, staged: true, separate: false };
+        let bulk = Bulk { transfer: 9, host_chunk: 20, device_chunk: 27, staged: true, separate: false, direct: Some(Direct(11)) };
 
         let mut bytes = Vec::new();
         let (lent, copied) = (notes.iter().copied(), inline.iter().map(Vec::as_slice));
@@ -79,7 +80,7 @@ proptest! {
     fn handshakes(tag: u64, cuda: bool, size in 0..MIB, worker in vec(any::<u8>(), 1..50), harm in harm()) {
         assert_eq!(hello::read_greeting(&hello::greeting(tag)).unwrap(), tag);
         let limits = Limits { header_size: size, window: size + 1, ..Limits::default() };
-        let hello = Hello { oldest_version: 1, newest_version: 1, ucx: (1, 21), cuda, host: tag, limits };
+        let hello = Hello { oldest_version: 1, newest_version: 2, ucx: (1, 21), cuda, host: tag, limits, landmark: !tag };
         assert_eq!(Hello::decode(&hello.encode()).unwrap(), hello);
         let ledger = cuda.then_some(FileId { descriptor: 5, inode: tag });
         let invitation = Invitation { process: 6, ledger, worker: &worker };

@@ -26,7 +26,7 @@ fn a_newer_peer_gets_the_common_version() {
 
 #[test]
 fn a_peer_with_no_common_version_is_refused_with_the_reason() {
-    assert_turned_away(Script::SpeakOnlyLaterVersions, "wire versions 2 to 3");
+    assert_turned_away(Script::SpeakOnlyLaterVersions, "wire versions 8 to 9");
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn a_bad_record_fails_its_connection_and_allocates_nothing() {
 enum Script {
     StaySilent,
     SpeakOnlyLaterVersions,
-    /// Speaks versions 1 to 3, and sends these records.
+    /// Speaks versions 1 to 9, and sends these records.
     Send(Vec<Vec<u8>>),
 }
 
@@ -111,9 +111,9 @@ fn mock() -> Role<(SocketAddr, Script)> {
         parent.tell(());
         match script {
             Script::StaySilent => {}
-            Script::SpeakOnlyLaterVersions => mock.offer_versions(2, 3),
+            Script::SpeakOnlyLaterVersions => mock.offer_versions(8, 9),
             Script::Send(records) => {
-                mock.offer_versions(1, 3);
+                mock.offer_versions(1, 9);
                 mock.exchange(&[]);
                 for (sequence, record) in (0..).zip(records) {
                     mock.send_record(

@@ -1,0 +1,136 @@
+//! Bulk data between processes on one host, copied once, by the kernel, and half by each side.
+//!
+//! A side that has a share to copy waits for a map of where that lies in the other's memory, and
+//! answers with a verdict. If either could not copy, the whole transfer goes through UCX after all.
+
+use std::ops::Range;
+
+use super::transfer::Direction;
+use super::{Connection, Peer};
+use crate::memory::{Area, Exposure, Layout, Region, Stage, Stretch};
+use crate::protocol::Malformed;
+use crate::protocol::direct::{self, LONGEST_MAP, MOST_STRETCHES, REPLY};
+use crate::protocol::parcel::{Bulk, bulk_tag};
+use crate::ucp::{Request, Status};
+use crate::{Result, pace};
+
+/// The most that is copied before other jobs and tasks get a turn.
+const STEP: usize = 512 << 10;
+
+/// One side's part in a direct copy.
+pub(super) struct DirectCopy {
+    direction: Direction,
+    layout: Layout,
+    /// The UCX tags under which this side sends and receives.
+    outgoing: u64,
+    incoming: u64,
+    ours: Range<usize>,
+    theirs: Range<usize>,
+    /// Room for the peer's map, if this side has a share.
+    room: Option<Region>,
+}
+
+impl DirectCopy {
+    /// `None` unless `bulk` asks for one.
+    pub(super) fn new<'a>(
+        connection: &Connection,
+        direction: Direction,
+        bulk: Option<Bulk>,
+        layouts: impl Iterator<Item = &'a Layout>,
+    ) -> Result<Option<Box<Self>>> {
+        let (Some(Bulk { direct: Some(direct), transfer, .. }), Peer::Rust { id, .. }) =
+            (bulk, connection.peer)
+        else {
+            return Ok(None);
+        };
+        let layout = Layout::join(layouts);
+        let (receivers, senders) = direct.shares(layout.len());
+        let ((outgoing, ours), (incoming, theirs)) = match direction {
+            Direction::Send => ((transfer, senders), (transfer | REPLY, receivers)),
+            Direction::Receive => ((transfer | REPLY, receivers), (transfer, senders)),
+        };
+        let (outgoing, incoming) = (bulk_tag(id, outgoing), bulk_tag(connection.id, incoming));
+        let staging = &connection.resources.staging;
+        let room =
+            (!ours.is_empty()).then(|| staging.alloc(Stage::Host, LONGEST_MAP)).transpose()?;
+        Ok(Some(Box::new(Self { direction, layout, outgoing, incoming, ours, theirs, room })))
+    }
+
+    /// Says whether all has been copied. The two sides come to the same answer.
+    pub(super) async fn run(&self, connection: &Connection) -> Result<bool> {
+        let lost = |status| connection.lose(status);
+        let Some(ledger) = connection.ledger.as_ref().filter(|_| connection.route.direct) else {
+            return Err(Malformed("it asked for a direct copy that was not agreed").into());
+        };
+        self.layout.ready().await?;
+        let exposure = Exposure::new(ledger, &self.layout, self.direction == Direction::Receive);
+        // A side that cannot draw a map sends an empty one, and its verdict makes up for that.
+        let map =
+            self.layout.stretches(self.theirs.clone()).filter(|map| map.len() <= MOST_STRETCHES);
+        let mapping = (!self.theirs.is_empty())
+            .then(|| self.send(connection, direct::encode_map(map.as_deref().unwrap_or_default())));
+
+        // Both are posted now, so that they are received even if the peer then goes at once.
+        let their_map = self.room.as_ref().map(|room| (self.recv(connection, room.clone()), room));
+        let their_verdict = mapping.as_ref().map(|_| self.recv(connection, Region::empty()));
+
+        let mut copied = map.is_some();
+        if let Some((arrival, room)) = their_map {
+            let len = match arrival.await {
+                Err(Status::TRUNCATED) => return Err(Malformed("a map is too long").into()),
+                arrived => arrived.map_err(lost)?,
+            };
+            let bytes = Area::from(room.slice(0..len)).to_vec().unwrap_or_default();
+            let theirs = direct::decode_map(&bytes, self.ours.clone())?;
+            copied = copied && self.copy(connection, &theirs).await;
+            let verdict = if copied { Vec::new() } else { vec![0] };
+            self.send(connection, verdict).await.map_err(lost)?;
+        }
+        if let Some((mapping, their_verdict)) = mapping.zip(their_verdict) {
+            mapping.await.map_err(lost)?;
+            match their_verdict.await {
+                Err(Status::TRUNCATED) => copied = false,
+                arrived => drop(arrived.map_err(lost)?),
+            }
+        }
+        exposure.finished();
+        Ok(copied)
+    }
+
+    /// Copies this side's share, and says whether it could.
+    async fn copy(&self, connection: &Connection, theirs: &[Stretch]) -> bool {
+        // Nothing is to be done for the bytes that the receiver has declined.
+        let Some((first, last)) = theirs.first().zip(theirs.last()) else { return true };
+        let end = last.offset + last.len;
+        for start in (first.offset..end).step_by(STEP) {
+            let step = start..end.min(start + STEP);
+            if self.layout.is_hole(step.start..end) {
+                break;
+            }
+            if start > first.offset {
+                pace::next_turn().await;
+            }
+            let Some(remote) = connection.with(|session, _| session.remote.clone()) else {
+                return false;
+            };
+            let outcome = match self.direction {
+                Direction::Send => remote.write(&self.layout, theirs, step),
+                Direction::Receive => remote.read(&self.layout, theirs, step),
+            };
+            if let Err(cause) = outcome {
+                tracing::debug!("a direct copy gives way to UCX: {cause}");
+                return false;
+            }
+        }
+        true
+    }
+
+    fn send(&self, connection: &Connection, bytes: Vec<u8>) -> Request {
+        let region = if bytes.is_empty() { Region::empty() } else { bytes.into() };
+        connection.post_bulk(Direction::Send, self.outgoing, region)
+    }
+
+    fn recv(&self, connection: &Connection, into: Region) -> Request {
+        connection.post_bulk(Direction::Receive, self.incoming, into)
+    }
+}

@@ -1,0 +1,193 @@
+//! Having the kernel copy straight between our memory and that of another process on this host.
+
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::ops::Range;
+use std::ptr::without_provenance_mut;
+use std::sync::{Arc, LazyLock};
+
+use libc::iovec;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use smallvec::{SmallVec, smallvec};
+
+use super::loan::Counters;
+use super::{Borrower, Layout};
+
+/// The most entries that one system call takes.
+const MOST_ENTRIES: usize = libc::UIO_MAXIOV as usize;
+
+/// Where some of a transfer's bytes lie in one side's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stretch {
+    /// Their place in the transfer.
+    pub offset: usize,
+    /// Where they start.
+    pub address: usize,
+    /// How many there are.
+    pub len: usize,
+}
+
+impl Layout {
+    /// Where `range` lies, if it is all on the host.
+    pub(crate) fn stretches(&self, range: Range<usize>) -> Option<SmallVec<[Stretch; 1]>> {
+        let mut stretches = SmallVec::<[Stretch; 1]>::new();
+        for (offset, span) in self.within(range.clone()) {
+            let next =
+                Stretch { offset: range.start + offset, address: span.address, len: span.len };
+            match stretches.last_mut() {
+                _ if span.device.is_some() => return None,
+                Some(last)
+                    if (last.offset + last.len, last.address + last.len)
+                        == (next.offset, next.address) =>
+                {
+                    last.len += next.len
+                }
+                _ => stretches.push(next),
+            }
+        }
+        Some(stretches)
+    }
+}
+
+/// The address of a page that holds nothing, or zero if none could be had.
+///
+/// A process id can pass to another process while a peer is on its way into a copy. So each copy
+/// touches this page first, in the same system call, and its address is random: in any other process
+/// the call fails there, having done nothing.
+pub(crate) fn landmark() -> usize {
+    static LANDMARK: LazyLock<usize> = LazyLock::new(|| {
+        let wish = without_provenance_mut(RandomState::new().hash_one(()) as usize >> 18 & !0xffff);
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the address is only a hint, so nothing is replaced, and the page is never used.
+        let page = unsafe {
+            mm::mmap_anonymous(wish, 1, access, MapFlags::PRIVATE)
+                .and_then(|page| mm::madvise(page, 1, Advice::LinuxDontFork).map(|()| page))
+        };
+        page.map_or(0, <*mut _>::addr)
+    });
+    *LANDMARK
+}
+
+/// A process on this host, and the gate to its memory.
+#[derive(Clone)]
+pub(crate) struct Remote {
+    process: libc::pid_t,
+    landmark: usize,
+    counters: Arc<Counters>,
+}
+
+#[derive(Clone, Copy)]
+enum Way {
+    Read,
+    Write,
+}
+
+impl Remote {
+    /// Fails if the kernel does not let this process reach the lender's memory.
+    pub(crate) fn open(borrower: &Borrower, landmark: usize) -> io::Result<Self> {
+        let (process, counters) = borrower.lender();
+        let remote = Self { process: process.cast_signed(), landmark, counters };
+        Call::new(&remote, Way::Read).make()?;
+        Call::new(&remote, Way::Write).make()?;
+        Ok(remote)
+    }
+
+    /// Fills `range` of `into`, a destination, from the peer's memory.
+    pub(crate) fn read(
+        &self,
+        into: &Layout,
+        theirs: &[Stretch],
+        range: Range<usize>,
+    ) -> io::Result<()> {
+        let copied = self.counters.gate().read(|| self.copy(Way::Read, into, theirs, range));
+        copied.unwrap_or(Err(io::ErrorKind::ConnectionAborted.into()))
+    }
+
+    /// Copies `range` of `from` to the peer's memory.
+    pub(crate) fn write(
+        &self,
+        from: &Layout,
+        theirs: &[Stretch],
+        range: Range<usize>,
+    ) -> io::Result<()> {
+        let copied = self.counters.gate().write(|| self.copy(Way::Write, from, theirs, range));
+        copied.unwrap_or(Err(io::ErrorKind::ConnectionAborted.into()))
+    }
+
+    /// Copies the bytes of `range` that both sides have a place for. `theirs` are in order.
+    fn copy(
+        &self,
+        way: Way,
+        ours: &Layout,
+        theirs: &[Stretch],
+        range: Range<usize>,
+    ) -> io::Result<()> {
+        let mut call = Call::new(self, way);
+        let first = theirs.partition_point(|stretch| stretch.offset + stretch.len <= range.start);
+        for stretch in theirs[first..].iter().take_while(|stretch| stretch.offset < range.end) {
+            let part = stretch.offset.max(range.start)..range.end.min(stretch.offset + stretch.len);
+            let address = stretch.address + (part.start - stretch.offset);
+            for (offset, span) in ours.within(part) {
+                if span.device.is_some() {
+                    return Err(io::ErrorKind::Unsupported.into());
+                }
+                if call.is_full() {
+                    std::mem::replace(&mut call, Call::new(self, way)).make()?;
+                }
+                call.add(span.as_ptr(), address + offset, span.len);
+            }
+        }
+        if call.len == 0 { Ok(()) } else { call.make() }
+    }
+}
+
+/// The arguments of one system call. Each list starts with the visit to the landmark.
+struct Call {
+    process: libc::pid_t,
+    way: Way,
+    ours: SmallVec<[iovec; 2]>,
+    theirs: SmallVec<[iovec; 2]>,
+    len: usize,
+}
+
+impl Call {
+    fn new(remote: &Remote, way: Way) -> Self {
+        let landmark = iovec { iov_base: without_provenance_mut(remote.landmark), iov_len: 1 };
+        let (ours, theirs) = (smallvec![landmark], smallvec![landmark]);
+        Self { process: remote.process, way, ours, theirs, len: 0 }
+    }
+
+    fn is_full(&self) -> bool {
+        self.ours.len().max(self.theirs.len()) == MOST_ENTRIES
+    }
+
+    fn add(&mut self, ours: *mut u8, theirs: usize, len: usize) {
+        self.ours.push(iovec { iov_base: ours.cast(), iov_len: len });
+        // The kernel pins each of the peer's entries by itself, so neighbours are merged.
+        match self.theirs[1..].last_mut() {
+            Some(last) if last.iov_base.addr() + last.iov_len == theirs => last.iov_len += len,
+            _ => self.theirs.push(iovec { iov_base: without_provenance_mut(theirs), iov_len: len }),
+        }
+        self.len += len;
+    }
+
+    fn make(mut self) -> io::Result<()> {
+        let mut byte = 0u8;
+        self.ours[0].iov_base = (&raw mut byte).cast();
+        let copy = match self.way {
+            Way::Read => libc::process_vm_readv,
+            Way::Write => libc::process_vm_writev,
+        };
+        let Self { process, ours, theirs, .. } = &self;
+        // SAFETY: our entries are `byte` and parts of a live layout on the host, which for a read is
+        // a destination. The peer keeps its entries until it has our verdict or has closed the gate.
+        let copied = unsafe {
+            copy(*process, ours.as_ptr(), ours.len() as _, theirs.as_ptr(), theirs.len() as _, 0)
+        };
+        match usize::try_from(copied) {
+            Ok(copied) if copied == 1 + self.len => Ok(()),
+            Ok(_) => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+            Err(_) => Err(io::Error::last_os_error()),
+        }
+    }
+}

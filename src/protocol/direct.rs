@@ -1,0 +1,56 @@
+//! Direct copies: which side copies which bytes, and the maps that tell it where they lie.
+
+use std::ops::Range;
+
+use bytes::{Buf, BufMut};
+use smallvec::SmallVec;
+
+use super::{Malformed, Stretch, size};
+
+const STRETCH_LEN: usize = 24;
+pub const MOST_STRETCHES: usize = 1024;
+pub const LONGEST_MAP: usize = MOST_STRETCHES * STRETCH_LEN;
+/// Set in the transfer number of what a receiver sends back.
+pub const REPLY: u32 = 1 << 31;
+
+/// Who copies a parcel's bulk data, if UCX does not: the sender writes the last so many sixteenths,
+/// fewer than 16, and the receiver reads the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Direct(pub u8);
+
+impl Direct {
+    /// The receiver's share of `len` bytes, and the sender's.
+    pub fn shares(self, len: usize) -> (Range<usize>, Range<usize>) {
+        let middle = len - len / 16 * usize::from(self.0);
+        (0..middle, middle..len)
+    }
+}
+
+pub fn encode_map(stretches: &[Stretch]) -> Vec<u8> {
+    let mut out = Vec::with_capacity(stretches.len() * STRETCH_LEN);
+    for &Stretch { offset, address, len } in stretches {
+        [offset, address, len].into_iter().for_each(|word| out.put_u64_le(word as u64));
+    }
+    out
+}
+
+/// The stretches are in order, within `share`, and end within the address space.
+pub fn decode_map(bytes: &[u8], share: Range<usize>) -> Result<SmallVec<[Stretch; 1]>, Malformed> {
+    let (rows, []) = bytes.as_chunks::<STRETCH_LEN>() else {
+        return Err(Malformed("a map is cut short"));
+    };
+    let (mut stretches, mut end) = (SmallVec::with_capacity(rows.len()), share.start);
+    for row in rows {
+        let mut row = &row[..];
+        let [offset, address, len] = [(); 3].map(|()| size(row.get_u64_le()));
+        if !(end..share.end).contains(&offset)
+            || !(1..=share.end - offset).contains(&len)
+            || address.checked_add(len).is_none()
+        {
+            return Err(Malformed("a map is out of order or out of bounds"));
+        }
+        stretches.push(Stretch { offset, address, len });
+        end = offset + len;
+    }
+    Ok(stretches)
+}
