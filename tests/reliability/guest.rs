@@ -28,7 +28,7 @@ fn signal_handlers_and_the_environment_are_left_alone() {
 }
 
 #[expect(unsafe_code)]
-fn handlers() -> Vec<(i32, libc::sighandler_t)> {
+pub fn handlers() -> Vec<(i32, libc::sighandler_t)> {
     let read = |signal| {
         // SAFETY: the structure is plain data, and without a new action the call only fills it in.
         unsafe {

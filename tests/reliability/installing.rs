@@ -8,6 +8,7 @@ use tempfile::tempdir;
 use ucx_comm::{Context, ErrorKind};
 
 use crate::common::assert_mentions;
+use crate::guest::handlers;
 use crate::support::{Link, Role, run};
 
 #[test]
@@ -33,8 +34,9 @@ fn a_library_that_does_not_load_says_what_to_install() {
 fn a_release_that_is_too_old_says_what_to_install() {
     assert_refused(&["1.13.1", "1.18", "--fetch-ucx"], |library| {
         let source = library.with_extension("c");
-        let old = "void ucp_get_version(unsigned *a, unsigned *b, unsigned *c) \
-                   { *a = 1; *b = 13; *c = 1; }";
+        let old = "#include <signal.h>
+            __attribute__((constructor)) static void load(void) { signal(SIGHUP, SIG_IGN); }
+            void ucp_get_version(unsigned *a, unsigned *b, unsigned *c) { *a = 1; *b = 13; *c = 1; }";
         fs::write(&source, old).unwrap();
         let compiled = Command::new("cc").args(["-shared", "-o"]).args([library, &source]).status();
         assert!(compiled.unwrap().success());
@@ -44,7 +46,9 @@ fn a_release_that_is_too_old_says_what_to_install() {
 /// Has `install` make a `libucp`, and asserts that the error names its prefix and each of `words`.
 fn assert_refused(words: &[&str], install: impl FnOnce(&Path)) {
     let subject = Role::new(async |_, prefix: String| {
+        let before = handlers();
         let error = Context::new().unwrap_err();
+        assert_eq!(handlers(), before);
         assert_eq!(error.kind(), ErrorKind::UcxUnavailable);
         assert_mentions(&error, words);
         assert_mentions(&error, &[&prefix]);

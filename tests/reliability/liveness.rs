@@ -1,17 +1,23 @@
 //! Traffic that must keep moving, and keep to its own connection.
 
 use std::net::SocketAddr;
-use std::thread;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{self, Wake};
 use std::time::{Duration, Instant};
+use std::{panic, thread};
 
+use bytes::Buf;
 use fastrand::Rng;
 use futures::executor::block_on;
 use futures::future::{join_all, try_join_all};
+use futures::poll;
 use ucx_comm::{Endpoint, Tag};
 
 use crate::common::{ANY_PORT, LARGE, PROMPTLY, count, echo_server, message, round_trip, verify};
 use crate::support::{
-    Control, Flavor, KIB, Link, Pair, Runner, assert_pattern, assert_pending, pair, pattern, run,
+    Control, Flavor, KIB, Link, MIB, Pair, Runner, assert_pattern, assert_pending, pair, pattern,
+    run,
 };
 
 const THREADS: u64 = 4;
@@ -47,13 +53,62 @@ fn ping(endpoint: &Endpoint, tag: Tag, rounds: u64) -> Duration {
     let round = |seed| {
         // On both sides of the time for which a waiting task spins.
         thread::sleep(Duration::from_micros(rng.choice([0, 10, 50, 200, 1_500]).unwrap()));
-        let len = rng.choice([8, 8, 8, 64 * KIB]).unwrap();
+        let len = if seed % 50 == 0 { 3 * MIB } else { rng.choice([8, 8, 8, 64 * KIB]).unwrap() };
         let start = Instant::now();
         block_on(endpoint.send(tag, pattern(seed, len))).unwrap();
         assert_pattern(block_on(endpoint.recv(tag)).unwrap().as_host().unwrap(), seed, len);
         start.elapsed()
     };
     (0..rounds).map(round).max().unwrap()
+}
+
+/// A task gives up its thread every so often, and may never come back to that call.
+#[test]
+fn a_send_that_is_no_longer_polled_holds_up_no_other() {
+    pair(
+        async |here| {
+            let mut sent = 0u64;
+            let _stuck = loop {
+                let mut send = Box::pin(here.endpoint.send(Tag(1), "early"));
+                sent += 1;
+                if poll!(&mut send).is_pending() {
+                    break send;
+                }
+            };
+            here.endpoint.send(Tag(2), sent.to_le_bytes().to_vec()).await.unwrap();
+        },
+        async |there| {
+            let sent = there.endpoint.recv(Tag(2)).await.unwrap().into_host().unwrap().get_u64_le();
+            for _ in 0..sent {
+                assert_eq!(there.endpoint.recv(Tag(1)).await.unwrap().as_host().unwrap(), "early");
+            }
+        },
+    );
+}
+
+#[test]
+fn a_waker_that_panics_stalls_nobody_else() {
+    struct Panics;
+    impl Wake for Panics {
+        fn wake(self: Arc<Self>) {
+            // Unlike `panic!`, this does not call the hook that fails the test.
+            panic::resume_unwind(Box::new(()));
+        }
+    }
+    pair(
+        async |here| {
+            let (waker, mut doomed) = (Arc::new(Panics).into(), pin!(here.endpoint.recv(Tag(1))));
+            assert!(doomed.as_mut().poll(&mut task::Context::from_waker(&waker)).is_pending());
+            here.peer.tell(());
+            here.endpoint.recv(Tag(2)).await.unwrap();
+            assert_eq!(doomed.await.unwrap().as_host().unwrap(), "first");
+        },
+        async |there| {
+            there.peer.hear::<()>().await;
+            there.endpoint.send(Tag(1), "first").await.unwrap();
+            there.endpoint.send(Tag(2), "second").await.unwrap();
+        },
+    );
 }
 
 /// The largest host buffer whose send does not wait for the receiver.

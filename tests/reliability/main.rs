@@ -21,6 +21,7 @@ mod leaks;
 mod limits;
 mod liveness;
 mod netns;
+mod revocation;
 mod root;
 mod strays;
 mod teardown;

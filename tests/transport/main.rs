@@ -10,6 +10,7 @@ mod channels;
 mod connection;
 mod counters;
 mod diagnostics;
+mod direct;
 mod flow_control;
 mod foreign;
 mod header_first;

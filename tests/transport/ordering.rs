@@ -149,3 +149,31 @@ where
 {
     JoinSet::from_iter((0..TASKS).map(|i| task(endpoint.clone(), i))).join_all().await
 }
+
+/// With the receiver stopped, the transport's queue fills, and small records then travel in batches.
+#[test]
+fn order_holds_while_the_queue_is_full() {
+    const LENS: [usize; 7] = [0, 8, 64, 900, 8, 2 * KIB, 9 * KIB];
+    let sends =
+        || (0..12_000).map(|seed| (seed, if seed % 10 == 0 { LENS[seed as usize % 7] } else { 8 }));
+    Pair::new().configure(|builder| builder.max_unread_per_channel(64 * MIB)).run(
+        async |Side { endpoint, peer, .. }| {
+            peer.stop();
+            for (seed, len) in sends() {
+                match seed % 3 {
+                    0 => endpoint.send_message(message(seed, &[len])).await.unwrap(),
+                    _ => drop(endpoint.send(TAG, pattern(seed, len)).await.unwrap()),
+                }
+            }
+            peer.resume();
+        },
+        async |Side { endpoint, .. }| {
+            for (seed, len) in sends() {
+                match seed % 3 {
+                    0 => assert_message(&endpoint.recv_message().await.unwrap(), seed, &[len]),
+                    _ => assert_frame(&endpoint.recv(TAG).await.unwrap(), seed, len),
+                }
+            }
+        },
+    );
+}

@@ -1,12 +1,13 @@
-//! Samples of wire version 1. Every later release must read them, so never change one.
+//! Samples of wire versions 1 and 2. Every later release must read them, so never change one.
 
 use ucx_comm::MemoryKind::{Device, Host};
 use ucx_comm::protocol::credit::charge;
+use ucx_comm::protocol::direct::{self, Direct};
 use ucx_comm::protocol::hello::{self, Hello, Invitation};
 use ucx_comm::protocol::limits::Limits;
 use ucx_comm::protocol::parcel::{self, Bulk, Entry, Parcel, Route};
-use ucx_comm::protocol::record::{Prefix, Record, TAGS};
-use ucx_comm::protocol::{FileId, LoanNote};
+use ucx_comm::protocol::record::{self, Prefix, Record, TAGS};
+use ucx_comm::protocol::{FileId, LoanNote, Stretch};
 
 #[test]
 fn the_handshake() {
@@ -75,6 +76,32 @@ fn every_record() {
         record.encode(&mut written);
         assert_eq!(written, sample);
     }
+}
+
+#[test]
+fn what_version_2_adds() {
+    let sample = hex("0100 0200 0100 1500 0000000000000000 0100000000000000
+        0100000000000000 0100000000000000 0100000000000000
+        0100000000000000 0100000000000000 0100000000000000 0000341200000000");
+    let hello = Hello::decode(&sample).unwrap();
+    assert_eq!((hello.newest_version, hello.landmark), (2, 0x1234_0000));
+    assert_eq!(hello.encode(), sample);
+
+    let sample = hex("0e 0100 09 0200 0a01");
+    let Ok(Record::Batch { mut records }) = Record::decode(&sample) else { panic!("not a batch") };
+    for expected in [Record::Goodbye, Record::Settled { complete: true }] {
+        assert_eq!(Record::decode(record::unbatch(&mut records).unwrap()), Ok(expected));
+    }
+    assert!(records.is_empty());
+
+    let sample = hex("2a000000 14 1c b4 00000000 01000000 0200001000000000");
+    assert_eq!(Parcel::decode(&sample).unwrap().bulk.direct, Some(Direct(11)));
+    assert_eq!(Direct(11).shares(1_610), (0..510, 510..1_610));
+    assert_eq!(direct::REPLY, 0x8000_0000);
+
+    let sample = hex("0100000000000000 0020000000000000 0300000000000000");
+    let stretch = Stretch { offset: 1, address: 0x2000, len: 3 };
+    assert_eq!(direct::decode_map(&sample, 0..4).unwrap()[..], [stretch]);
 }
 
 #[test]

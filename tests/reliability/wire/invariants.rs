@@ -3,8 +3,9 @@
 use serde::de::IgnoredAny;
 use ucx_comm::protocol::hello::{self, Hello, Invitation};
 use ucx_comm::protocol::parcel::{self, Parcel, Route};
-use ucx_comm::protocol::python;
-use ucx_comm::protocol::record::{Prefix, Record};
+
+use ucx_comm::protocol::record::{self, Prefix, Record};
+use ucx_comm::protocol::{Stretch, direct, python};
 use ucx_comm::{ErrorKind, Message};
 
 pub fn record(bytes: &[u8]) {
@@ -15,6 +16,26 @@ pub fn record(bytes: &[u8]) {
     record.encode(&mut encoded);
     assert_eq!(Record::decode(&encoded), Ok(record));
     assert!(encoded.len() <= rest.len());
+    if let Record::Batch { records } = record {
+        let (mut rest, mut again) = (records, Vec::new());
+        while let Ok(inner) = record::unbatch(&mut rest) {
+            record::batch(&mut again, inner);
+        }
+        assert!(records.starts_with(&again));
+    }
+}
+
+/// An accepted map can be followed without further checks.
+pub fn map(bytes: &[u8]) {
+    let share = 100..1 << 40;
+    let Ok(stretches) = direct::decode_map(bytes, share.clone()) else { return };
+    assert_eq!(direct::encode_map(&stretches), bytes);
+    let mut end = share.start;
+    for Stretch { offset, address, len } in stretches {
+        assert!(offset >= end && len > 0 && address.checked_add(len).is_some());
+        end = offset + len;
+    }
+    assert!(end <= share.end);
 }
 
 /// An accepted parcel can be taken apart without further checks.

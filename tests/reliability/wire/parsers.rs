@@ -8,7 +8,7 @@ use ucx_comm::protocol::hello::{self, Hello, Invitation};
 use ucx_comm::protocol::limits::Limits;
 use ucx_comm::protocol::parcel::{self, Bulk, Entry, Packing, Parcel, Route, Router};
 use ucx_comm::protocol::record::{Prefix, Record};
-use ucx_comm::protocol::{FileId, LoanNote, python};
+use ucx_comm::protocol::{FileId, LoanNote, Stretch, python};
 use ucx_comm::{MemoryKind, Message};
 
 use super::{invariants, seeded};
@@ -21,7 +21,8 @@ proptest! {
     fn noise_is_harmless(bytes in vec(any::<u8>(), 0..100)) {
         invariants::record(&bytes);
         invariants::parcel(&bytes);
-        invariants::handshake(&bytes);
+ invariants::map(&bytes);
+ invariants::handshake(&bytes);
         invariants::python(&bytes);
         invariants::header(&bytes);
     }
@@ -77,6 +78,21 @@ proptest! {
     }
 
     #[test]
+    fn maps(rows in vec((0..KIB, 0..usize::MAX / 2, 1..MIB), 1..20), harm in harm()) {
+        let mut end = 100;
+        let place = |(gap, address, len)| {
+            let offset = end + gap;
+            end = offset + len;
+            Stretch { offset, address, len }
+        };
+        let stretches: Vec<_> = rows.into_iter().map(place).collect();
+        let bytes = direct::encode_map(&stretches);
+        assert_eq!(direct::decode_map(&bytes, 100..end).unwrap()[..], stretches);
+        assert!(direct::decode_map(&bytes, 100..end - 1).is_err());
+        invariants::map(&harm.to(bytes));
+    }
+
+    #[test]
     fn handshakes(tag: u64, cuda: bool, size in 0..MIB, worker in vec(any::<u8>(), 1..50), harm in harm()) {
         assert_eq!(hello::read_greeting(&hello::greeting(tag)).unwrap(), tag);
         let limits = Limits { header_size: size, window: size + 1, ..Limits::default() };
@@ -119,7 +135,7 @@ proptest! {
     }
 }
 
-fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'_>; 13] {
+fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'_>; 14] {
     let (channel, bytes, flag) = (small, text.as_bytes(), large % 2 == 0);
     [
         Record::Tag { tag: large, payload: bytes },
@@ -135,6 +151,7 @@ fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'
         Record::Abort,
         Record::First { len: small, align: other as u8, bytes },
         Record::More { bytes },
+        Record::Batch { records: bytes },
     ]
 }
 

@@ -13,14 +13,16 @@ use crate::support::{Link, Role, eventually, run, within};
 use crate::usage::cap_memory;
 
 #[test]
-fn a_newer_peer_gets_the_common_version() {
+fn an_older_or_newer_peer_gets_the_common_version() {
     let mock = mock();
     run(async {
         let listener = Link::Tcp.context().listen(ANY_PORT).await.unwrap();
-        let record = encode(Record::Tag { tag: 7, payload: b"hi" });
-        let _mock = mock.spawn((listener.local_addr(), Script::Send(vec![record])));
-        let endpoint = listener.accept().await.unwrap();
-        assert_eq!(endpoint.recv(Tag(7)).await.unwrap().as_host().unwrap(), "hi");
+        for newest in [1, 9] {
+            let record = encode(Record::Tag { tag: 7, payload: b"hi" });
+            let _mock = mock.spawn((listener.local_addr(), Script::Send(newest, vec![record])));
+            let endpoint = listener.accept().await.unwrap();
+            assert_eq!(endpoint.recv(Tag(7)).await.unwrap().as_host().unwrap(), "hi");
+        }
     });
 }
 
@@ -66,6 +68,9 @@ fn a_bad_record_fails_its_connection_and_allocates_nothing() {
         vec![encode(Record::More { bytes: b"x" })],
         vec![encode(Record::Message { channel: 0, parcel: &endless })],
         vec![encode(Record::Credit { lane: 0, window: u64::MAX, connection: u64::MAX })],
+        // A batch that is cut short, and one within another.
+        vec![encode(Record::Batch { records: &[9, 0, 1] })],
+        vec![encode(Record::Batch { records: &[1, 0, 14] })],
         // More than its credit.
         vec![large; 3],
     ];
@@ -88,7 +93,7 @@ fn a_bad_record_fails_its_connection_and_allocates_nothing() {
         let server = server.spawn(cases.len());
         let address = server.hear().await;
         for records in cases {
-            let _mock = mock.spawn((address, Script::Send(records)));
+            let _mock = mock.spawn((address, Script::Send(2, records)));
             server.hear::<()>().await;
         }
         assert_echoes(&Link::Tcp.context().connect(address).await.unwrap()).await;
@@ -99,8 +104,8 @@ fn a_bad_record_fails_its_connection_and_allocates_nothing() {
 enum Script {
     StaySilent,
     SpeakOnlyLaterVersions,
-    /// Speaks versions 1 to 9, and sends these records.
-    Send(Vec<Vec<u8>>),
+    /// Speaks versions from 1 to this, and sends these records.
+    Send(u16, Vec<Vec<u8>>),
 }
 
 /// Tells its parent once it has been greeted.
@@ -112,8 +117,8 @@ fn mock() -> Role<(SocketAddr, Script)> {
         match script {
             Script::StaySilent => {}
             Script::SpeakOnlyLaterVersions => mock.offer_versions(8, 9),
-            Script::Send(records) => {
-                mock.offer_versions(1, 9);
+            Script::Send(newest, records) => {
+                mock.offer_versions(1, newest);
                 mock.exchange(&[]);
                 for (sequence, record) in (0..).zip(records) {
                     mock.send_record(
