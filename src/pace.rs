@@ -50,6 +50,13 @@ pub(crate) fn proceed() -> impl Future<Output = ()> {
     std::future::poll_fn(poll_proceed)
 }
 
+/// Yields, if it is time to, once `operation` is over.
+pub(crate) async fn after<T>(operation: impl Future<Output = T>) -> T {
+    let output = operation.await;
+    proceed().await;
+    output
+}
+
 /// Notes a long operation by the task of `waker`, so that the next one reads the clock. If tasks are
 /// taking turns at such operations, it yields whatever the time, so that a quick peer's gets no more
 /// turns than a slow one's.

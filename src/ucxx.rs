@@ -5,7 +5,7 @@ use std::fmt;
 use crate::connection::Framing;
 use crate::endpoint::Shared;
 use crate::memory::Area;
-use crate::{BufferError, Frame, IntoFrame, RecvBuffer, Result, SendBuffer, Tag};
+use crate::{BufferError, Frame, IntoFrame, RecvBuffer, Result, SendBuffer, Tag, pace};
 
 /// The counterparts of `ucxx.Endpoint`'s methods, from [`Endpoint::ucxx`](crate::Endpoint::ucxx).
 ///
@@ -54,7 +54,11 @@ impl Ucxx {
         tag: impl Into<Option<Tag>>,
         object: impl IntoFrame,
     ) -> impl Future<Output = Result<()>> + Send {
-        self.connection.send_python(number(tag), Framing::Object, vec![object.into_frame().into()])
+        pace::after(self.connection.send_python(
+            number(tag),
+            Framing::Object,
+            vec![object.into_frame().into()],
+        ))
     }
 
     /// Receives from Python's `send_obj`, into host memory. Cancel-safe.
@@ -72,7 +76,7 @@ impl Ucxx {
         frames: impl IntoIterator<Item: IntoFrame>,
     ) -> impl Future<Output = Result<()>> + Send {
         let frames = frames.into_iter().map(|frame| Area::from(frame.into_frame())).collect();
-        self.connection.send_python(number(tag), Framing::Multi, frames)
+        pace::after(self.connection.send_python(number(tag), Framing::Multi, frames))
     }
 
     /// Receives from Python's `send_multi`, each frame in its own kind of memory. Cancel-safe.

@@ -411,9 +411,11 @@ impl Connection {
         let nowhere =
             |segment: &Segment| Run::new(Layout::new(segment.len, []), segment.kind, offer.bulk);
         let runs = offer.segments.iter().map(nowhere).collect();
-        if let Ok(transfer) = Transfer::new(self, Direction::Receive, offer.tag, runs, offer.bulk) {
-            let connection = self.clone();
-            self.engine.spawn(async move { transfer.run(&connection).await });
+        let connection = self.clone();
+        match Transfer::new(self, Direction::Receive, offer.tag, runs, offer.bulk) {
+            Ok(transfer) => drop(self.engine.spawn(async move { transfer.run(&connection).await })),
+            // The sender could only wait for ever.
+            Err(error) => drop(self.fail(error)),
         }
     }
 

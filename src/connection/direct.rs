@@ -64,7 +64,7 @@ impl DirectCopy {
         };
         self.layout.ready().await?;
         let exposure = Exposure::new(ledger, &self.layout, self.direction == Direction::Receive);
-        // A side that cannot draw a map sends an empty one, and its verdict makes up for that.
+        // A receiver that cannot draw a map sends an empty one, and its verdict makes up for that.
         let map =
             self.layout.stretches(self.theirs.clone()).filter(|map| map.len() <= MOST_STRETCHES);
         let mapping = (!self.theirs.is_empty())
@@ -82,6 +82,9 @@ impl DirectCopy {
             };
             let bytes = Area::from(room.slice(0..len)).to_vec().unwrap_or_default();
             let theirs = direct::decode_map(&bytes, self.ours.clone())?;
+            if self.direction == Direction::Receive && !direct::covers(&theirs, self.ours.clone()) {
+                return Err(Malformed("a map leaves out some of the data").into());
+            }
             copied = copied && self.copy(connection, &theirs).await;
             let verdict = if copied { Vec::new() } else { vec![0] };
             self.send(connection, verdict).await.map_err(lost)?;

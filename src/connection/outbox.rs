@@ -60,13 +60,10 @@ impl Outbox {
         if let Some(worker) = worker {
             let mut start = 0;
             for &end in &ends {
-                self.send(worker, |out| {
-                    out.extend_from_slice(&bytes[std::mem::replace(&mut start, end)..end]);
-                    0
-                });
+                self.begin().extend_from_slice(&bytes[std::mem::replace(&mut start, end)..end]);
+                // Never in a batch, which a peer that has failed does not look into.
+                self.send_alone(worker, 0);
             }
-            // The connection may be about to be flushed or closed.
-            worker.send_backlog(self.endpoint);
         }
         bytes.clear();
         ends.clear();
@@ -77,12 +74,21 @@ impl Outbox {
     /// which the receiver will want aligned.
     #[inline]
     pub(super) fn send(&mut self, worker: &mut Worker, encode: impl FnOnce(&mut Vec<u8>) -> usize) {
+        let payload = encode(self.begin());
+        if !(worker.is_backed_up() && self.join_batch(worker)) {
+            self.send_alone(worker, payload);
+        }
+    }
+
+    #[inline(always)]
+    fn begin(&mut self) -> &mut Vec<u8> {
         self.record.clear();
         self.record.extend_from_slice(&self.next.encode());
-        let payload = encode(&mut self.record);
-        if worker.is_backed_up() && self.join_batch(worker) {
-            return;
-        }
+        &mut self.record
+    }
+
+    #[inline(always)]
+    fn send_alone(&mut self, worker: &mut Worker, payload: usize) {
         if self.record.len() > self.fragment {
             return self.send_in_pieces(worker, payload);
         }

@@ -140,12 +140,15 @@ impl Route {
         Bulk { transfer: 0, host_chunk, device_chunk: DEVICE_CHUNK, staged, separate, direct: None }
     }
 
-    /// Suits `bulk` to the segments that are to be sent.
-    pub(super) fn suit(&self, bulk: &mut Bulk, segments: &[(Layout, MemoryKind)]) {
+    /// Suits `bulk` to the segments that are to be sent to a peer of wire `version`.
+    pub(super) fn suit(&self, bulk: &mut Bulk, version: u16, segments: &[(Layout, MemoryKind)]) {
         let layouts = || segments.iter().map(|(layout, _)| layout);
         if segments.iter().any(|(_, kind)| *kind == MemoryKind::Device) {
             let unstaged = |layout: &Layout| layout.direct(0..layout.len()).is_some();
-            if layouts().filter(|layout| layout.len() > 1 << DEVICE_CHUNK).all(unstaged) {
+            // The first release stages two chunks, however large.
+            if version >= 2
+                && layouts().filter(|layout| layout.len() > 1 << DEVICE_CHUNK).all(unstaged)
+            {
                 bulk.device_chunk = UNSTAGED_DEVICE_CHUNK;
             }
             return;

@@ -60,11 +60,11 @@ impl Connection {
                 let extent = buffer.extent();
                 return Box::pin(self.send_buffer(Some(tag), buffer, extent)).await;
             };
-            if let Err(error) = sent {
-                return Err(BufferError::new(error, Some(buffer)));
-            }
             pace::proceed().await;
-            Ok(buffer)
+            match sent {
+                Ok(()) => Ok(buffer),
+                Err(error) => Err(BufferError::new(error, Some(buffer))),
+            }
         })
     }
 
@@ -132,7 +132,7 @@ impl Connection {
         extent: Extent,
     ) -> Result<B, BufferError<B>> {
         let (lease, area) = Lease::new(buffer, extent);
-        let sent = self.send_area(tag, area).await;
+        let sent = pace::after(self.send_area(tag, area)).await;
         lease.finish(sent).map(|(buffer, ())| buffer)
     }
 
@@ -142,9 +142,7 @@ impl Connection {
         };
         let (len, kind) = (area.len(), area.info().kind());
         if let Some(bytes) = (len <= INLINE).then(|| area.to_vec()).flatten() {
-            self.send_inline(tag, &bytes).await?;
-            pace::proceed().await;
-            return Ok(());
+            return self.send_inline(tag, &bytes).await;
         }
         let entry = Entry { len, kind, route: if len == 0 { Route::Inline } else { Route::Alone } };
         let mut outgoing = Outgoing { entries: smallvec![entry], ..Outgoing::default() };
@@ -157,17 +155,22 @@ impl Connection {
         channel: u32,
         message: Message,
     ) -> Result<()> {
-        if self.is_python() {
+        let sent = if self.is_python() {
             let header = Area::from(Frame::Host(message.raw_header().clone()));
             let frames = (0..message.frames().len()).map(|index| message.area(index));
             let parts = [header].into_iter().chain(frames).collect();
-            return Box::pin(self.send_python(None, Framing::Dask, parts)).await;
-        }
-        let (header, frames) = (message.raw_header(), message.frames());
-        let mut outgoing = Outgoing { header, frames, ..Outgoing::default() };
-        self.route_frames(&mut outgoing);
-        self.send_parcel(Source::Channel(channel), &mut outgoing, |segment| message.layout(segment))
+            Box::pin(self.send_python(None, Framing::Dask, parts)).await
+        } else {
+            let (header, frames) = (message.raw_header(), message.frames());
+            let mut outgoing = Outgoing { header, frames, ..Outgoing::default() };
+            self.route_frames(&mut outgoing);
+            self.send_parcel(Source::Channel(channel), &mut outgoing, |segment| {
+                message.layout(segment)
+            })
             .await
+        };
+        pace::proceed().await;
+        sent
     }
 
     fn route_frames<'a>(&'a self, outgoing: &mut Outgoing<'a>) {
@@ -251,10 +254,7 @@ impl Connection {
         loans.drain(..).for_each(Loan::sent);
         match transfer {
             Some(transfer) => self.send_bulk(transfer).await,
-            None => {
-                pace::proceed().await;
-                Ok(())
-            }
+            None => Ok(()),
         }
     }
 
@@ -269,10 +269,13 @@ impl Connection {
         let layouts: SmallVec<[_; 1]> =
             segments.iter().map(|segment| (lay_out(segment), segment.kind)).collect();
         bulk.transfer = self.transfers.fetch_add(1, Ordering::Relaxed) & !REPLY;
-        self.route.suit(bulk, &layouts);
+        let Peer::Rust { id, version, .. } = self.peer else {
+            unreachable!("parcels go to Rust peers")
+        };
+        self.route.suit(bulk, version, &layouts);
         let runs =
             layouts.into_iter().map(|(layout, kind)| Run::new(layout, kind, Some(*bulk))).collect();
-        let Peer::Rust { id, .. } = self.peer else { unreachable!("parcels go to Rust peers") };
+
         Transfer::new(self, Direction::Send, parcel::bulk_tag(id, bulk.transfer), runs, Some(*bulk))
             .map(Box::new)
     }
@@ -284,11 +287,7 @@ impl Connection {
     ) -> impl Future<Output = Result<()>> {
         let connection = self.clone();
         let mut job = self.engine.spawn(async move { transfer.run(&connection).await });
-        async move {
-            poll_fn(|cx| self.poll_job(cx, &mut job)).await?;
-            pace::proceed().await;
-            Ok(())
-        }
+        poll_fn(move |cx| self.poll_job(cx, &mut job))
     }
 
     pub(super) fn poll_job<T>(

@@ -11,11 +11,12 @@ use tokio::time::{sleep, timeout};
 
 use super::wait::Place;
 use super::{Connection, Engine, Sessions};
-use crate::error;
+
 use crate::memory::Ledger;
 use crate::protocol::parcel::bulk_tag;
 use crate::protocol::record::Record;
 use crate::ucp::{self, Destination, Status, Worker};
+use crate::{HostPool, error};
 
 /// How long UCX gets to close an endpoint, or a peer to acknowledge our last record.
 const TEARDOWN_STEP: Duration = Duration::from_secs(1);
@@ -71,12 +72,13 @@ pub(super) async fn supervise(connection: Arc<Connection>, links: Links) {
 }
 
 /// Frees the buffers that a peer was writing to when the connection failed, once it no longer is.
-async fn release_when_quiet(ledger: Arc<Ledger>) {
+async fn release_when_quiet(ledger: Arc<Ledger>, pool: HostPool) {
     let mut pause = Duration::from_millis(1);
-    while ledger.holds_memory() {
+    while ledger.is_being_written() {
         sleep(pause).await;
         pause = TEARDOWN_STEP.min(pause * 2);
     }
+    pool.close_ledger(&ledger);
 }
 
 impl Connection {
@@ -174,8 +176,11 @@ impl Connection {
         }
         if let Some(ledger) = &self.ledger {
             self.resources.shared_pool.close_ledger(ledger);
-            if ledger.holds_memory() {
-                tokio::spawn(release_when_quiet(ledger.clone()));
+            if ledger.is_being_written() {
+                tokio::spawn(release_when_quiet(
+                    ledger.clone(),
+                    self.resources.shared_pool.clone(),
+                ));
             }
         }
         self.with(|session, io| {

@@ -35,7 +35,7 @@ impl Gate<'_> {
         self.0.load(Ordering::Acquire) < WRITER
     }
 
-    fn close(&self) {
+    pub(super) fn close(&self) {
         self.0.fetch_or(CLOSED, Ordering::SeqCst);
         fence(Ordering::SeqCst);
     }

@@ -74,8 +74,7 @@ impl Ledgers {
             let mut book = ledger.book.lock();
             book.ended |= !connected;
             ledger.collect(&mut book, &mut returned);
-            ledger.release(&mut book, &mut released);
-            !book.ended || !book.loans.is_empty() || !book.held.is_empty()
+            !book.ended || ledger.release(&mut book, &mut released) || !book.loans.is_empty()
         });
     }
 }
@@ -165,25 +164,26 @@ impl Ledger {
     /// Keeps `memory` until the peer has come out of the gate, which is closed.
     pub(super) fn hold(&self, memory: Keep) {
         self.book.lock().held.push(memory);
-        self.holds_memory();
+        self.is_being_written();
     }
 
-    /// Frees what is held if it can, and says whether any is left.
-    pub(crate) fn holds_memory(&self) -> bool {
+    /// Whether the peer is still inside the gate, which is closed. If not, what is held is freed.
+    pub(crate) fn is_being_written(&self) -> bool {
         let mut released = Vec::new();
-        let mut book = self.book.lock();
-        self.release(&mut book, &mut released);
-        !book.held.is_empty()
+        self.release(&mut self.book.lock(), &mut released)
     }
 
-    fn release(&self, book: &mut Book, released: &mut Vec<Keep>) {
-        if !book.held.is_empty() && (self.gate().is_empty() || self.counters.peer_has_gone()) {
+    fn release(&self, book: &mut Book, released: &mut Vec<Keep>) -> bool {
+        let inside = !self.gate().is_empty() && !self.counters.peer_has_gone();
+        if !inside {
             released.append(&mut book.held);
         }
+        inside
     }
 
     /// Notes that the connection has gone, so the borrower may have too.
     pub(super) fn end(&self) {
+        self.gate().close();
         self.book.lock().ended = true;
     }
 

@@ -5,7 +5,9 @@ use std::ops::Range;
 use bytes::{Buf, BufMut};
 use smallvec::SmallVec;
 
+use super::parcel::alignment;
 use super::{Malformed, Stretch, size};
+use crate::MemoryKind;
 
 const STRETCH_LEN: usize = 24;
 pub const MOST_STRETCHES: usize = 1024;
@@ -53,4 +55,11 @@ pub fn decode_map(bytes: &[u8], share: Range<usize>) -> Result<SmallVec<[Stretch
         end = offset + len;
     }
     Ok(stretches)
+}
+
+/// Whether a map leaves out nothing of `share` but the padding between frames, as a sender's must.
+pub fn covers(stretches: &[Stretch], share: Range<usize>) -> bool {
+    let ends = [share.start].into_iter().chain(stretches.iter().map(|last| last.offset + last.len));
+    let starts = stretches.iter().map(|next| next.offset).chain([share.end]);
+    ends.zip(starts).all(|(end, start)| start - end < alignment(MemoryKind::Host))
 }

@@ -15,9 +15,6 @@ const NOTE_LEN: usize = 24;
 /// Chunks are 64 KiB to 1 GiB, as powers of two.
 const CHUNK_POWERS: std::ops::RangeInclusive<u8> = 16..=30;
 
-/// For how many frames a pack's list has room from the start.
-const PACK_ROOM: usize = 256;
-
 const DEVICE: u64 = 0x80;
 const STAGED: u8 = 1;
 const SEPARATE: u8 = 2;
@@ -321,7 +318,7 @@ pub struct Segment {
 pub fn segments(entries: impl Iterator<Item = Entry>) -> Vec<Segment> {
     let mut segments = Vec::<Segment>::new();
     let mut packs = [None; 2];
-    let count = entries.size_hint().0;
+
     for (index, Entry { len, kind, route }) in entries.enumerate() {
         let pack = &mut packs[usize::from(kind == MemoryKind::Device)];
         match (route, *pack) {
@@ -329,9 +326,7 @@ pub fn segments(entries: impl Iterator<Item = Entry>) -> Vec<Segment> {
             (Route::Packed, Some(pack)) => {
                 let segment: &mut Segment = &mut segments[pack];
                 let offset = aligned(segment.len, kind);
-                if segment.frames.len() == 1 {
-                    segment.frames.reserve(count.saturating_sub(index).min(PACK_ROOM));
-                }
+
                 segment.frames.push((index, offset));
                 segment.len = offset + len;
             }

@@ -45,7 +45,7 @@ impl Worker {
         self.backlog_of(id).filter(|backlog| backlog.queued > 0).map(|backlog| &mut backlog.next)
     }
 
-    pub(crate) fn send_backlog(&mut self, id: EndpointId) {
+    pub(super) fn send_backlog(&mut self, id: EndpointId) {
         if let Some(backlog) = self.backlog_of(id).filter(|backlog| !backlog.next.is_empty()) {
             let mut record = std::mem::take(&mut backlog.next);
             self.post_record(id, &mut record);

@@ -16,8 +16,8 @@ use ucx_comm::{Endpoint, Tag};
 
 use crate::common::{ANY_PORT, LARGE, PROMPTLY, count, echo_server, message, round_trip, verify};
 use crate::support::{
-    Control, Flavor, KIB, Link, MIB, Pair, Runner, assert_pattern, assert_pending, pair, pattern,
-    run,
+    Control, Flavor, KIB, Link, MIB, Pair, Runner, Side, assert_pattern, assert_pending, pair,
+    pattern, run,
 };
 
 const THREADS: u64 = 4;
@@ -83,6 +83,21 @@ fn a_send_that_is_no_longer_polled_holds_up_no_other() {
                 assert_eq!(there.endpoint.recv(Tag(1)).await.unwrap().as_host().unwrap(), "early");
             }
         },
+    );
+}
+
+#[test]
+fn a_loop_of_failing_sends_lets_timers_fire() {
+    pair(
+        async |Side { endpoint, .. }| {
+            endpoint.closed().await;
+            assert_pending(async { while endpoint.send(Tag(1), "late").await.is_err() {} }).await;
+            assert_pending(async {
+                while endpoint.send_message(message(1, &[])).await.is_err() {}
+            })
+            .await;
+        },
+        async |there| there.endpoint.abort(),
     );
 }
 

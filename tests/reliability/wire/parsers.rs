@@ -78,7 +78,7 @@ proptest! {
     }
 
     #[test]
-    fn maps(rows in vec((0..KIB, 0..usize::MAX / 2, 1..MIB), 1..20), harm in harm()) {
+    fn maps(rows in vec((0..70usize, 0..usize::MAX / 2, 1..MIB), 1..20), harm in harm()) {
         let mut end = 100;
         let place = |(gap, address, len)| {
             let offset = end + gap;
@@ -89,7 +89,10 @@ proptest! {
         let bytes = direct::encode_map(&stretches);
         assert_eq!(direct::decode_map(&bytes, 100..end).unwrap()[..], stretches);
         assert!(direct::decode_map(&bytes, 100..end - 1).is_err());
-        invariants::map(&harm.to(bytes));
+        let dense = stretches[0].offset < 164 && stretches.windows(2).all(|pair| pair[1].offset < pair[0].offset + pair[0].len + 64);
+ assert_eq!(direct::covers(&stretches, 100..end), dense);
+ assert!(!direct::covers(&stretches, 100..end + 64));
+ invariants::map(&harm.to(bytes));
     }
 
     #[test]
