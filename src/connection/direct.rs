@@ -72,6 +72,7 @@ impl DirectCopy {
 
         // Both are posted now, so that they are received even if the peer then goes at once.
         let their_map = self.room.as_ref().map(|room| (self.recv(connection, room.clone()), room));
+        // A good verdict is an empty message, so any other is truncated.
         let their_verdict = mapping.as_ref().map(|_| self.recv(connection, Region::empty()));
 
         let mut copied = map.is_some();

@@ -11,6 +11,7 @@ mod handshake;
 mod inbox;
 mod network;
 mod outbox;
+mod outgoing;
 mod python;
 mod recv;
 mod resources;

@@ -6,7 +6,6 @@ use crate::ucp::{EndpointId, Worker};
 
 /// A scratch buffer that has grown past this is not kept.
 const SCRATCH_KEPT: usize = 128 << 10;
-
 /// Longer records gain nothing from sharing an active message.
 const LONGEST_BATCHED: usize = 1 << 10;
 

@@ -11,7 +11,6 @@ use tokio::time::{sleep, timeout};
 
 use super::wait::Place;
 use super::{Connection, Engine, Sessions};
-
 use crate::memory::Ledger;
 use crate::protocol::parcel::bulk_tag;
 use crate::protocol::record::Record;

@@ -5,7 +5,7 @@ use std::fs;
 use std::pin::pin;
 
 use futures::poll;
-use rustix::process::{Signal, getpid, kill_process};
+
 use ucx_comm::{ErrorKind, Tag};
 
 use crate::common::{ANY_PORT, LARGE, deadline};
@@ -20,8 +20,10 @@ fn local() -> Pair {
 }
 
 /// What follows this, up to the next yield, runs before the process can learn of anything new.
+#[expect(unsafe_code)]
 fn stop_self() {
-    kill_process(getpid(), Signal::STOP).unwrap();
+    // SAFETY: this touches no memory. Unlike `kill`, it stops this thread before it returns.
+    assert_eq!(unsafe { libc::raise(libc::SIGSTOP) }, 0);
 }
 
 async fn stopped(peer: &Peer) {
