@@ -80,8 +80,8 @@ async fn send_partition(
 
 /// Copies a message's large frames into the shared pool, where the peer will read them in place.
 ///
-/// That is one copy, where the shared-memory transport would make two. An engine that allocates
-/// its columns from the shared pool needs none.
+/// That copy costs less than the kernel's between processes. An engine that allocates its
+/// columns from the shared pool needs none.
 fn lendable(message: &Message, pool: &HostPool) -> Result<Message> {
     let mut lendable = Message::from_raw_header(message.raw_header().clone());
     for frame in message.frames() {
