@@ -12,6 +12,7 @@ use ucx_sys as sys;
 
 use super::records::Backlog;
 use super::request::{Completion, Kind};
+use super::sockets::Found;
 use super::{Dispatch, Engine, Knock, Request, Status, Worker, callbacks};
 
 /// Names an endpoint of one worker, and is never reused.
@@ -111,12 +112,16 @@ impl<D: Dispatch> Endpoint<D> {
             .ok_or(Status(sys::UCS_ERR_INVALID_ADDR))
     }
 
-    /// Has the endpoint fail within `timeout` of losing the link to another host.
+    /// Has the peer's endpoint fail as soon as this process dies, and this one within `timeout` of
+    /// losing the link to another host.
     pub(crate) fn watch_link(&self, timeout: Duration) {
-        if let Ok((local, peer)) = self.addresses()
-            && local.ip() != peer.ip()
-            && let Err(cause) = super::keepalive::enable(local, peer, timeout)
-        {
+        let Ok((local, peer)) = self.addresses() else { return };
+        let watched = Found::at(local, Some(peer)).and_then(|found| {
+            let Some(socket) = found else { return Ok(()) };
+            socket.keep_from_children();
+            if local.ip() == peer.ip() { Ok(()) } else { socket.keep_alive(timeout) }
+        });
+        if let Err(cause) = watched {
             tracing::warn!("a cut link to {peer} may go unnoticed: cannot set keep-alive: {cause}");
         }
     }

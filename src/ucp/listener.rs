@@ -10,6 +10,7 @@ use ucx_sys as sys;
 
 use super::callbacks::{self, Token};
 use super::request::Completion;
+use super::sockets::Found;
 use super::{Dispatch, Engine, Status, Worker};
 
 /// The right to accept or reject one connection request, for as long as its listener lives.
@@ -31,6 +32,9 @@ impl<D: Dispatch> Listener<D> {
     pub(crate) fn bind(engine: &Arc<Engine<D>>, address: SocketAddr) -> Result<Self, Status> {
         let (sender, knocks) = async_channel::unbounded();
         let (key, address) = engine.lock().worker()?.listen(address, sender)?;
+        if let Ok(Some(socket)) = Found::at(address, None) {
+            socket.keep_from_children();
+        }
         Ok(Self { engine: engine.clone(), key, address, knocks })
     }
 }

@@ -7,12 +7,13 @@ mod context;
 mod driver;
 mod endpoint;
 mod engine;
-mod keepalive;
+
 mod listener;
 mod payload;
 mod process;
 mod records;
 mod request;
+mod sockets;
 mod worker;
 
 pub(crate) use context::Context;

@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 use ucx_comm::ErrorKind;
 
 use crate::common::{
-    ANY_PORT, PROMPTLY, assert_echoes, assert_mentions, connect_to_new, echo_server, serve_echoes,
+    ANY_PORT, PROMPTLY, assert_echoes, assert_mentions, connect_to_new, echo_server, reserve_port,
+    serve_echoes,
 };
 use crate::support::{Link, Role, run, within};
 
@@ -15,7 +16,9 @@ fn a_killed_servers_port_can_be_bound_again_at_once() {
     let server = echo_server();
     run(async {
         let context = Link::Tcp.context();
-        let (first, endpoint) = connect_to_new(&server, Link::Tcp, &context).await;
+        let (_reserved, address) = reserve_port();
+        let first = server.spawn((Link::Tcp, address));
+        let endpoint = context.connect(first.hear::<SocketAddr>().await).await.unwrap();
         assert_echoes(&endpoint).await;
         first.kill().await;
 
@@ -41,9 +44,8 @@ fn a_live_servers_port_is_in_use() {
 fn connecting_to_a_listener_that_was_just_dropped_fails_promptly() {
     run(async {
         let context = Link::Tcp.context();
-        let listener = context.listen(ANY_PORT).await.unwrap();
-        let address = listener.local_addr();
-        drop(listener);
+        let (_reserved, address) = reserve_port();
+        drop(context.listen(address).await.unwrap());
         let error = within(PROMPTLY, context.connect(address)).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unreachable);
         assert_mentions(&error, &[&address.to_string()]);

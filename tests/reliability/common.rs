@@ -5,6 +5,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 use std::{env, future, io};
 
+use socket2::{Domain, Socket, Type};
 use tracing::Level;
 use ucx_comm::{Context, Endpoint, Error, Listener, Message};
 
@@ -20,6 +21,16 @@ pub const PROMPTLY: Duration = Duration::from_secs(5);
 /// Any free port, on this machine only.
 pub const ANY_PORT: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
+
+/// A free port that the kernel gives to nobody else while the socket lives, even when its listener
+/// has gone. A listener can still ask for it by number.
+pub fn reserve_port() -> (Socket, SocketAddr) {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.bind(&ANY_PORT.into()).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    let address = socket.local_addr().unwrap().as_socket().unwrap();
+    (socket, address)
+}
 
 /// The deadline for a test that `scripts/valgrind` runs, many times slower than usual.
 pub fn deadline() -> Duration {

@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::net::SocketAddr;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -12,7 +13,7 @@ use ucx_comm::{Endpoint, ErrorKind, Tag};
 
 use crate::common::{
     ANY_PORT, LARGE, PROMPTLY, assert_echoes, connect_to_new, count, deadline, echo_server,
-    message, verify,
+    message, reserve_port, verify,
 };
 use crate::support::{Flavor, KIB, Link, MIB, Role, Runner, assert_pending, run, within};
 
@@ -173,6 +174,33 @@ fn a_buffer_on_its_way_to_two_peers_survives_the_death_of_one() {
 }
 
 #[test]
+fn a_program_that_a_peer_started_neither_hides_its_death_nor_keeps_its_port() {
+    let victim = Role::new(async |parent, (link, address): (Link, SocketAddr)| {
+        let listener = link.context().listen(address).await.unwrap();
+        parent.tell(());
+        let _endpoint = listener.accept().await.unwrap();
+        // It reads from the test's end of our input, and so lives for as long as the test.
+        let mut cat =
+            Command::new("cat").stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        parent.tell(());
+        pending::<()>().await;
+        cat.wait().unwrap();
+    });
+    for link in Link::ALL {
+        run(async {
+            let (context, (_reserved, address)) = (link.context(), reserve_port());
+            let victim = victim.spawn((link, address));
+            victim.hear::<()>().await;
+            let endpoint = context.connect(address).await.unwrap();
+            victim.hear::<()>().await;
+            victim.kill().await;
+            assert_eq!(within(NOTICED, endpoint.closed()).await.kind(), ErrorKind::ConnectionLost);
+            context.listen(address).await.unwrap();
+        });
+    }
+}
+
+#[test]
 fn a_stopped_peer_is_not_dead() {
     const LIMIT: Duration = Duration::from_secs(2);
     let server = echo_server();
@@ -202,10 +230,10 @@ fn a_peer_restarts_on_its_port_while_tasks_share_the_connection() {
         runner.deadline(Duration::from_secs(count(60, 600))).run(async {
             let context = link.context();
             let mut rng = Rng::with_seed(1);
-            let mut address = ANY_PORT;
+            let (_reserved, address) = reserve_port();
             for life in 0..count(6, 100) {
                 let server = server.spawn((link, address));
-                address = server.hear::<SocketAddr>().await;
+                assert_eq!(server.hear::<SocketAddr>().await, address);
                 let endpoint = context.connect(address).await.unwrap();
                 assert_echoes(&endpoint).await;
 

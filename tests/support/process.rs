@@ -134,6 +134,12 @@ fn play<A: DeserializeOwned>(flavor: Flavor, body: impl AsyncFnOnce(Control, A))
     if env::var(PARENT) != Ok(parent_id().to_string()) {
         process::exit(1); // The test ended before the signal was asked for.
     }
+    // Most of UCX's descriptors are inherited, and those of other tests would count against this one.
+    #[expect(unsafe_code)]
+    // SAFETY: nothing in this process has opened a descriptor yet.
+    unsafe {
+        libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0)
+    };
     // A panic in any task or thread is a failure, even if something would have caught it.
     let print = panic::take_hook();
     panic::set_hook(Box::new(move |info| {

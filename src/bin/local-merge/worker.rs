@@ -27,7 +27,12 @@ pub async fn work(parent: &mut Parent) -> Result<()> {
     let mut mesh = Mesh::connect(&setup, &context, door, &addresses).await?;
     parent.send(&mesh.transports(setup.options.object_type)).await?;
 
-    while let Order::Run { round } = parent.recv().await? {
+    loop {
+        let order = tokio::select! {
+            order = parent.recv() => order?,
+            error = mesh.loss() => return Err(error),
+        };
+        let Order::Run { round } = order else { break };
         if setup.options.cuda_profile && round == setup.job.warmup_iter {
             engine.start_profile()?;
         }

@@ -5,15 +5,18 @@ mod staging;
 mod tcp;
 
 use std::collections::BTreeMap;
+use std::future::pending;
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Error, Result, ensure};
+use futures::StreamExt;
 use futures::future::try_join_all;
+use futures::stream::FuturesUnordered;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::try_join;
-use ucx_comm::{Context, Endpoint, Listener, Message};
+use ucx_comm::{Context, Endpoint, ErrorKind, Listener, Message};
 
 use crate::args::{Backend, Memory};
 use crate::engine::Part;
@@ -78,6 +81,21 @@ impl Mesh {
     pub async fn barrier(&mut self) -> Result<()> {
         let nothing = (0..=self.links.len()).map(|_| Part::empty()).collect();
         self.exchange(nothing).await.map(drop)
+    }
+
+    /// Waits for a peer to die, between exchanges. One that closes has merely been dismissed first.
+    pub async fn loss(&self) -> Error {
+        let losses = self.links.iter().map(async |(peer, link)| {
+            let Link::Ucx(endpoint) = link else { return pending().await };
+            match endpoint.closed().await {
+                error if error.kind() == ErrorKind::Closed => pending().await,
+                error => Error::new(error).context(format!("{LOST_PEER} {peer}")),
+            }
+        });
+        match FuturesUnordered::from_iter(losses).next().await {
+            Some(loss) => loss,
+            None => pending().await,
+        }
     }
 
     pub async fn close(self) -> Result<()> {

@@ -1,0 +1,79 @@
+//! What UCX leaves unset on the sockets that make connections, without saying which they are.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{FromRawFd, RawFd};
+use std::time::Duration;
+
+use socket2::{Socket, TcpKeepalive};
+
+const PROBES: u32 = 3;
+
+/// One of UCX's sockets.
+pub(super) struct Found {
+    original: RawFd,
+    duplicate: Socket,
+}
+
+impl Found {
+    /// This process's socket at `local`, connected to `peer` or else listening, if there is one: the
+    /// RDMA connection manager uses none.
+    pub(super) fn at(local: SocketAddr, peer: Option<SocketAddr>) -> io::Result<Option<Self>> {
+        let descriptors: Vec<RawFd> = std::fs::read_dir("/proc/self/fd")?
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+            .collect();
+        // Asked before duplicating, since closing a duplicate of some other file would drop its locks.
+        let likely = |&raw: &RawFd| {
+            address(raw, libc::getsockname) == Some(local)
+                && address(raw, libc::getpeername) == peer
+        };
+        Ok(descriptors.into_iter().rev().filter(likely).find_map(|original| {
+            // SAFETY: duplicating touches no memory, and the duplicate is ours. It pins the socket
+            // while it is checked, in case the descriptor has been reused meanwhile.
+            let duplicate = unsafe {
+                let duplicate = libc::fcntl(original, libc::F_DUPFD_CLOEXEC, 0);
+                (duplicate >= 0).then(|| Socket::from_raw_fd(duplicate))
+            }?;
+            let fits = duplicate.local_addr().ok()?.as_socket() == Some(local)
+                && match peer {
+                    Some(_) => duplicate.peer_addr().ok()?.as_socket() == peer,
+                    None => duplicate.is_listener().ok()?,
+                };
+            fits.then_some(Self { original, duplicate })
+        }))
+    }
+
+    /// A program that this process starts would otherwise keep the socket open, and so hide this
+    /// process's death from its peer, or keep its port.
+    pub(super) fn keep_from_children(&self) {
+        // SAFETY: this touches no memory, and UCX closes the socket only along with its owner.
+        unsafe { libc::fcntl(self.original, libc::F_SETFD, libc::FD_CLOEXEC) };
+    }
+
+    /// Has a cut link noticed within `timeout`.
+    ///
+    /// TCP probes only idle sockets, and UCX's own probes keep its data sockets from being idle. The
+    /// one that made the connection always is. The peer's kernel answers, so a peer that is merely
+    /// busy or stopped stays connected.
+    pub(super) fn keep_alive(&self, timeout: Duration) -> io::Result<()> {
+        // One step of silence, one for each probe, and one to spare.
+        let step =
+            (timeout / (PROBES + 2)).clamp(Duration::from_secs(1), Duration::from_secs(32767));
+        self.duplicate.set_tcp_keepalive(
+            &TcpKeepalive::new().with_time(step).with_interval(step).with_retries(PROBES),
+        )
+    }
+}
+
+type Query = unsafe extern "C" fn(RawFd, *mut libc::sockaddr, *mut libc::socklen_t) -> i32;
+
+/// `query` is `getsockname` or `getpeername`.
+fn address(descriptor: RawFd, query: Query) -> Option<SocketAddr> {
+    let mut len = size_of::<libc::sockaddr_storage>() as libc::socklen_t;
+    // SAFETY: the address is plain data of that size, and any number may be asked about.
+    unsafe {
+        let mut address: libc::sockaddr_storage = std::mem::zeroed();
+        (query(descriptor, (&raw mut address).cast(), &mut len) == 0).then_some(address)
+    }
+    .and_then(super::read_address)
+}
