@@ -14,10 +14,13 @@ mod pattern;
 mod text;
 
 use std::io;
+use std::pin::pin;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
 
 pub use build::Build;
 pub use children::Children;
@@ -27,6 +30,9 @@ pub use inventory::Inventory;
 pub use parent::Parent;
 pub use pattern::Pattern;
 pub use text::{Table, Text, format_bytes, format_rate, print, print_json, progress_bar};
+
+/// How long a launcher that has failed waits to learn of a signal that caused it.
+const SIGNAL_DELAY: Duration = Duration::from_millis(20);
 
 /// The whole of `main`: runs `child` if [`Children::spawn`] started this process, and `launcher`
 /// otherwise, on a current-thread runtime.
@@ -62,12 +68,20 @@ pub fn run(
 async fn until_interrupted(launcher: impl Future<Output = Result<()>>) -> Result<ExitCode> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
-    // Ctrl-C reaches the children too, and their deaths are not news: look for the signal first.
+    let mut signalled = pin!(async {
+        tokio::select! {
+            _ = interrupt.recv() => libc::SIGINT,
+            _ = terminate.recv() => libc::SIGTERM,
+        }
+    });
     let number = tokio::select! {
         biased;
-        _ = interrupt.recv() => libc::SIGINT,
-        _ = terminate.recv() => libc::SIGTERM,
-        result = launcher => return result.map(|()| ExitCode::SUCCESS),
+        number = &mut signalled => number,
+        result = launcher => match result {
+            Ok(()) => return Ok(ExitCode::SUCCESS),
+            // Ctrl-C reaches the children too, and their deaths can be heard of before it is.
+            Err(error) => timeout(SIGNAL_DELAY, signalled).await.map_err(|_| error)?,
+        },
     };
     eprintln!("interrupted");
     Ok(ExitCode::from(128 + number as u8))
