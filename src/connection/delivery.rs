@@ -51,7 +51,6 @@ pub(super) struct Consignment {
     /// A message with no frames.
     pub(super) header: Message,
     pub(super) infos: Vec<FrameInfo>,
-
     pub(super) slots: Vec<Slot>,
     pub(super) separate: bool,
     pub(super) offer: Option<Offer>,

@@ -91,7 +91,6 @@ impl Connection {
     /// Tells a Dask peer that the connection is closing.
     pub(super) async fn send_dask_goodbye(&self) {
         let Peer::Python { theirs, .. } = self.peer else { return };
-
         let _ = self.post_bulk(Direction::Send, theirs, python::dask_prelude(None).into()).await;
     }
 

@@ -129,7 +129,6 @@ impl Connection {
         extent: Extent,
     ) -> Result<(B, usize), BufferError<B>> {
         let claim = delivery.map(|delivery| Claim::new(self, source, *delivery));
-
         let (lease, area) = Lease::new(buffer, extent);
         let landing = async move {
             if area.device().is_some() {

@@ -318,7 +318,6 @@ pub struct Segment {
 pub fn segments(entries: impl Iterator<Item = Entry>) -> Vec<Segment> {
     let mut segments = Vec::<Segment>::new();
     let mut packs = [None; 2];
-
     for (index, Entry { len, kind, route }) in entries.enumerate() {
         let pack = &mut packs[usize::from(kind == MemoryKind::Device)];
         match (route, *pack) {
@@ -326,7 +325,6 @@ pub fn segments(entries: impl Iterator<Item = Entry>) -> Vec<Segment> {
             (Route::Packed, Some(pack)) => {
                 let segment: &mut Segment = &mut segments[pack];
                 let offset = aligned(segment.len, kind);
-
                 segment.frames.push((index, offset));
                 segment.len = offset + len;
             }

@@ -21,7 +21,6 @@ const LINGER_FOR_GPU: u32 = 150;
 const STANDBY: Duration = Duration::from_millis(1);
 /// UCX is taken to be stalled once it has refused this many times in a row to be armed.
 const REFUSALS: u32 = 8;
-
 /// The longest pause while UCX cannot be armed, which it cannot while a peer's queue is full.
 const LONGEST_STALL: Duration = Duration::from_millis(100);
 

@@ -21,7 +21,6 @@ use tokio::sync::Notify;
 
 use super::driver::{self, Mode};
 use super::process::{self, Freeze};
-
 use super::request::Completion;
 use super::{Request, Status, Worker};
 use crate::{Result, error, pace};
@@ -180,7 +179,6 @@ impl<D: Dispatch> Engine<D> {
             match (value, &phase) {
                 (Some(value), Phase::Turning { spins, .. }) => {
                     (core.spinning, core.spun) = (false, true);
-
                     if *spins {
                         (core.misses, core.skips) = (0, 0);
                     }

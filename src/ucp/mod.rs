@@ -7,7 +7,6 @@ mod context;
 mod driver;
 mod endpoint;
 mod engine;
-
 mod listener;
 mod payload;
 mod process;

@@ -12,7 +12,6 @@ use ucx_sys as sys;
 use super::callbacks::{self, Token};
 use super::context::Registration;
 use super::listener::Knock;
-
 use super::{EndpointId, Payload, Status, Worker};
 use crate::memory::{Keep, Region};
 
