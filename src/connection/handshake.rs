@@ -1,5 +1,6 @@
 //! From a UCP endpoint to a connection: the greeting, the hello, and the move to shared memory.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
@@ -13,7 +14,7 @@ use super::{Connection, Engine, Handle, Peer, Resources};
 use crate::memory::{Area, Borrower, Ledger, Region, Remote, Stage};
 use crate::protocol::Malformed;
 use crate::protocol::hello::{self, Hello, Invitation};
-use crate::ucp::{self, Destination, Request, Worker};
+use crate::ucp::{self, Destination, Lane, Request, Worker};
 use crate::{ErrorKind, Result, error};
 
 /// Connects, or accepts, within the context's time-out. This runs on the context's runtime.
@@ -44,6 +45,13 @@ struct Handshake<'a> {
     name: &'a str,
 }
 
+/// What UCX says of the lifeline before the greeting. It may add lanes later.
+struct Path {
+    local_addr: SocketAddr,
+    peer_addr: SocketAddr,
+    lanes: Vec<Lane>,
+}
+
 /// What two processes on one host have agreed to share.
 struct Neighbour {
     local: Local,
@@ -57,7 +65,7 @@ impl Handshake<'_> {
     async fn run(self) -> Result<(Arc<Connection>, Option<Local>)> {
         let id = next_connection_id()?;
         let ours = u64::from(hello::MAGIC) << 32 | u64::from(id);
-        let (theirs, (local_addr, peer_addr)) = self.greet(ours).await?;
+        let (theirs, Path { local_addr, peer_addr, lanes }) = self.greet(ours).await?;
 
         let (mut peer, mut their_cuda, mut neighbour) = (Peer::Python { ours, theirs }, true, None);
         if theirs >> 32 == u64::from(hello::MAGIC) {
@@ -76,7 +84,12 @@ impl Handshake<'_> {
             None => (None, None, None, None),
         };
         let link = local.as_ref().map_or(self.lifeline, |local| &local.link);
-        let lanes = link.lanes().map_err(|status| self.resources.unreachable(self.name, status))?;
+        let lanes = match (link.lanes(), &peer) {
+            (Ok(lanes), _) => lanes,
+            // It has left, but what it sent is still to be read.
+            (Err(_), Peer::Python { .. }) => lanes,
+            (Err(status), _) => return Err(self.resources.unreachable(self.name, status)),
+        };
         let mut connection = Connection {
             key: 0,
             resources: self.resources.clone(),
@@ -103,28 +116,33 @@ impl Handshake<'_> {
         Ok((connection, local))
     }
 
-    /// Returns the peer's tag, and the two socket addresses.
-    async fn greet(
-        &self,
-        ours: u64,
-    ) -> Result<(u64, (std::net::SocketAddr, std::net::SocketAddr))> {
+    /// Returns the peer's tag, and the path to it.
+    ///
+    /// Once it has our greeting, a Python peer may answer, send and leave before this task next runs.
+    /// UCX then drops an answer that no receive awaits, and says nothing more of the endpoint. So the
+    /// receive and the questions come before the greeting.
+    async fn greet(&self, ours: u64) -> Result<(u64, Path)> {
         let mut greeting = hello::greeting(ours);
+        let theirs = async { Ok(hello::read_greeting(&self.read(hello::GREETING_LEN).await?)?) };
         if self.listened {
+            let path = self.path()?;
             greeting.resize(hello::GREETING_LEN + hello::GREETING_PADDING, 0);
-            self.write(greeting.clone()).await?;
+            let (theirs, ()) = tokio::try_join!(biased; theirs, self.write(greeting))?;
+            return Ok((theirs, path));
         }
-        let theirs = hello::read_greeting(&self.read(hello::GREETING_LEN).await?)?;
-        let addresses = self
-            .lifeline
-            .addresses()
-            .map_err(|status| self.resources.unreachable(self.name, status))?;
-        if !self.listened {
-            self.write(greeting).await?;
-            if theirs >> 32 == u64::from(hello::MAGIC) {
-                self.read(hello::GREETING_PADDING).await?;
-            }
+        let theirs = theirs.await?;
+        let path = self.path()?;
+        self.write(greeting).await?;
+        if theirs >> 32 == u64::from(hello::MAGIC) {
+            self.read(hello::GREETING_PADDING).await?;
         }
-        Ok((theirs, addresses))
+        Ok((theirs, path))
+    }
+
+    fn path(&self) -> Result<Path> {
+        let unreachable = |status| self.resources.unreachable(self.name, status);
+        let (local_addr, peer_addr) = self.lifeline.addresses().map_err(unreachable)?;
+        Ok(Path { local_addr, peer_addr, lanes: self.lifeline.lanes().map_err(unreachable)? })
     }
 
     async fn hello(&self) -> Result<Hello> {

@@ -11,7 +11,7 @@ use ucx_comm::{Context, Tag, Transport};
 
 use super::memory::{check, pattern};
 use super::process::{Listening, Python, peer, run, with_ucxx};
-use crate::support::{LOOPBACK, MIB, Role, assert_pending, within};
+use crate::support::{LOOPBACK, MIB, Role, assert_pending, count, within};
 
 const PROMPTLY: Duration = Duration::from_secs(10);
 
@@ -31,6 +31,59 @@ fn buffers_outlive_the_peer_that_sent_them() {
                 check(&ucxx.recv(None).await.unwrap(), Host, seed, 100);
             }
             assert_eq!(ucxx.recv(None).await.unwrap_err().kind(), Closed);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs Python ucxx; run scripts/test"]
+fn no_brief_visit_is_missed() {
+    run(async {
+        let context = Context::new().unwrap();
+        let listener = context.listen(LOOPBACK).await.unwrap();
+        let mut python = Python::dial(peer("failures.come_and_go"), listener.local_addr());
+        for visit in 0..count(20, 1000) {
+            eprintln!("visit {visit}");
+            python.tell("again").await;
+            let ucxx = listener.accept().await.unwrap().ucxx().unwrap();
+            for seed in 0..10 {
+                check(&ucxx.recv(None).await.unwrap(), Host, seed, 100);
+            }
+            assert_eq!(ucxx.recv(None).await.unwrap_err().kind(), Closed);
+        }
+        python.tell("").await;
+        python.finish().await;
+    });
+}
+
+#[test]
+#[ignore = "needs Python ucxx; run scripts/test"]
+fn a_peer_that_comes_and_goes_while_the_listener_is_stopped_is_heard() {
+    let server = Role::new(async |parent, ()| {
+        let context = Context::new().unwrap();
+        let listener = context.listen(LOOPBACK).await.unwrap();
+        parent.tell(listener.local_addr());
+        let endpoint = listener.accept().await.unwrap();
+        assert_eq!(endpoint.transports().host(), Transport::Tcp);
+        let ucxx = endpoint.ucxx().unwrap();
+        for seed in 0..10 {
+            check(&ucxx.recv(None).await.unwrap(), Host, seed, 100);
+        }
+        assert_eq!(ucxx.recv(None).await.unwrap_err().kind(), Closed);
+    });
+    run(async {
+        for in_handshake in [false, true] {
+            eprintln!("stopped in the handshake: {in_handshake}");
+            let server = server.spawn(());
+            let command = peer("failures.send_and_leave_when_told");
+            let mut python = Python::dial(command, server.hear().await);
+            python.tell(&in_handshake.to_string()).await;
+            assert_eq!(python.hear().await, "waiting");
+            server.stop();
+            python.tell("go").await;
+            python.finish().await;
+            server.resume();
+            within(PROMPTLY, server.join()).await;
         }
     });
 }

@@ -2,6 +2,7 @@
 
 import asyncio
 import struct
+import sys
 
 import numpy as np
 import ucxx
@@ -9,6 +10,41 @@ import ucxx
 
 async def send_and_leave(peer):
     ep = await peer.endpoint()
+    for seed in range(10):
+        await ep.send(peer.pattern(seed, 100))
+    await ep.close()
+
+
+async def come_and_go(peer):
+    while await peer.hear():
+        await send_and_leave(peer)
+
+
+async def send_and_leave_when_told(peer):
+    """Waits for a line before it sends its half of the handshake, or else after it."""
+    from ucxx._lib_async import application_context
+
+    def pause():
+        peer.tell("waiting")
+        sys.stdin.readline()
+
+    class Pausing:
+        def __init__(self, endpoint):
+            self.endpoint, self.stream_recv = endpoint, endpoint.stream_recv
+
+        def stream_send(self, greeting):
+            pause()
+            return self.endpoint.stream_send(greeting)
+
+    in_handshake = await peer.hear() == "true"
+    if in_handshake:
+        exchange = application_context.exchange_peer_info
+        application_context.exchange_peer_info = lambda endpoint, **rest: exchange(
+            Pausing(endpoint), **rest
+        )
+    ep = await peer.endpoint()
+    if not in_handshake:
+        pause()
     for seed in range(10):
         await ep.send(peer.pattern(seed, 100))
     await ep.close()
