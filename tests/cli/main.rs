@@ -6,5 +6,7 @@ mod info;
 mod lifetime;
 mod program;
 mod python;
+#[path = "../support/quick_start.rs"]
+mod quick_start;
 mod refusals;
 mod send_recv;

@@ -8,6 +8,8 @@ use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::{Child, Command};
 
+use crate::quick_start::QUICK_START;
+
 /// `local-send-recv` with flags that are split at spaces.
 pub fn send_recv(flags: &str) -> Command {
     let mut command = program(env!("CARGO_BIN_EXE_local-send-recv"));
@@ -30,7 +32,7 @@ pub fn program(path: impl AsRef<OsStr>) -> Command {
     {
         command.env_remove(name);
     }
-    command.env("UCX_NET_DEVICES", "lo").env("CUDA_VISIBLE_DEVICES", "");
+    command.env("UCX_NET_DEVICES", "lo").env("CUDA_VISIBLE_DEVICES", "").envs([QUICK_START]);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     command
 }

@@ -6,4 +6,6 @@ mod failures;
 mod gpu;
 mod netns;
 mod one_host;
+#[path = "../support/quick_start.rs"]
+mod quick_start;
 mod run;

@@ -10,6 +10,8 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::process::{Child, ChildStderr, Command};
 use tokio::time::{sleep, timeout};
 
+use crate::quick_start::QUICK_START;
+
 pub const BINARY: &str = env!("CARGO_BIN_EXE_local-merge");
 
 /// The line with which ucx-py's CI ends.
@@ -23,7 +25,7 @@ const DEADLINE: Duration = Duration::from_secs(120);
 /// `local-merge` with these flags, confined to loopback.
 pub fn command(flags: &str) -> Command {
     let mut command = Command::new(BINARY);
-    command.args(flags.split_whitespace()).env("UCX_NET_DEVICES", "lo");
+    command.args(flags.split_whitespace()).env("UCX_NET_DEVICES", "lo").envs([QUICK_START]);
     command
 }
 

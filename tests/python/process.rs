@@ -13,7 +13,7 @@ use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use ucx_comm::dask::Comm;
 use ucx_comm::{Address, Context, Endpoint, MemoryKind};
 
-use crate::support::{LOOPBACK, Runner};
+use crate::support::{LOOPBACK, QUICK_START, Runner};
 
 /// Runs a test, with time for Python to start several times on a busy machine.
 pub fn run(body: impl Future<Output = ()>) {
@@ -107,6 +107,7 @@ impl Python {
     pub fn start(mut command: Command) -> Self {
         command.env("UCX_LOG_FILE", "stderr").env("UCX_WARN_UNUSED_ENV_VARS", "n");
         command.env("UCX_NET_DEVICES", "lo").env("PYTHONDONTWRITEBYTECODE", "1");
+        command.envs([QUICK_START]);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.kill_on_drop(true).spawn().expect("cannot start Python");
 

@@ -43,6 +43,7 @@ pub mod pages;
 mod pair;
 mod pattern;
 mod process;
+mod quick_start;
 mod runner;
 
 pub use checks::{assert_error, assert_usable};
@@ -51,6 +52,7 @@ pub use link::{LOOPBACK, Link};
 pub use pair::{Here, Pair, Side, There, pair};
 pub use pattern::{assert_pattern, fill, pattern};
 pub use process::{Peer, Role};
+pub use quick_start::QUICK_START;
 pub use runner::{Flavor, Runner, assert_pending, count, eventually, run, within};
 
 pub const KIB: usize = 1 << 10;

@@ -22,7 +22,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::runner::failure_report;
-use super::{Control, Flavor};
+use super::{Control, Flavor, QUICK_START};
 
 /// Holds, in a child, the source location of the role that it plays.
 const ROLE: &str = "TEST_PEER_ROLE";
@@ -105,6 +105,7 @@ impl<A: Serialize + DeserializeOwned> Role<A> {
         command.args(words).arg(&self.test);
         command.args(["--exact", "--include-ignored", "--nocapture", "--quiet"]);
         command.env(ROLE, &self.location).env(PARENT, process::id().to_string());
+        command.envs([QUICK_START]);
         for (name, value) in &self.env {
             match value {
                 Some(value) => command.env(name, value),
