@@ -1,6 +1,7 @@
 //! Against `python -m ucxx.benchmarks.send_recv` in both roles, and with the real pip.
 
 use std::env;
+use std::process::Stdio;
 
 use tokio::process::Command;
 
@@ -39,7 +40,8 @@ async fn our_server_serves_pythons_client() {
 #[ignore = "needs Python ucxx; run scripts/test"]
 async fn our_client_verifies_pythons_echo() {
     for flags in WORKLOADS {
-        let (server, port) = serve(&mut python(flags)).await;
+        eprintln!("flags: {flags}");
+        let (server, port) = serve(python(flags).stderr(Stdio::inherit())).await;
         let json = run(client_of(port, send_recv(flags).arg("--json"))).await.succeeded().json();
         assert_eq!((&json["peer"], &json["verified"]), (&"Python".into(), &true.into()), "{flags}");
         finish(server).await.succeeded();
