@@ -10,12 +10,12 @@ use super::resources::{LOCAL_BURST, next_connection_id};
 use super::route::Route;
 use super::session::Session;
 use super::supervisor::{Link, Links, Local, LocalWorker, supervise};
-use super::{Connection, Engine, Handle, Peer, Resources};
+use super::{Connection, Engine, Handle, Peer, Resources, Sessions};
 use crate::memory::{Area, Borrower, Ledger, Region, Remote, Stage};
 use crate::protocol::Malformed;
 use crate::protocol::hello::{self, Hello, Invitation};
-use crate::ucp::{self, Destination, Lane, Request, Worker};
-use crate::{ErrorKind, Result, error};
+use crate::ucp::{self, Destination, Found, Lane, Muted, Request, Worker};
+use crate::{ErrorKind, Result, Transport, error};
 
 /// Connects, or accepts, within the context's time-out. This runs on the context's runtime.
 pub(crate) async fn establish(
@@ -32,10 +32,22 @@ pub(crate) async fn establish(
     let handshake = Handshake { resources: &resources, lifeline: &lifeline, listened, name: &name };
     let finished = tokio::time::timeout(config.connect_timeout, handshake.run()).await;
     let (connection, local) = finished.map_err(|_| resources.timed_out(&name))??;
-    lifeline.watch_link(config.dead_peer_timeout);
+    let socket = lifeline.watch_link(config.dead_peer_timeout);
+    let muted = socket.and_then(|socket| hold_back_hang_up(&connection, socket));
     tracing::debug!(peer = %connection.peer_addr, transports = %connection.route.transports, "connected");
-    resources.runtime.spawn(supervise(connection.clone(), Links { local, lifeline }));
+    resources.runtime.spawn(supervise(connection.clone(), Links { local, lifeline }, muted));
     Ok(Handle(connection))
+}
+
+/// ucxx closes without a flush, so its last messages may still be in the data socket.
+fn hold_back_hang_up(connection: &Connection, socket: Found) -> Option<Muted<Sessions>> {
+    // Without failure detection it does flush, and then waits for an answer to its hang-up.
+    let needed = connection.is_python()
+        && connection.resources.config.detect_failure
+        && connection.route.transports.host() == Transport::Tcp;
+    let muted = needed.then(|| Muted::new(&connection.engine, socket))?;
+    let peer = connection.peer_addr;
+    muted.inspect_err(|cause| tracing::warn!("{peer}'s close may cut off its data: {cause}")).ok()
 }
 
 struct Handshake<'a> {
@@ -123,7 +135,7 @@ impl Handshake<'_> {
     /// receive and the questions come before the greeting.
     async fn greet(&self, ours: u64) -> Result<(u64, Path)> {
         let mut greeting = hello::greeting(ours);
-        let theirs = async { Ok(hello::read_greeting(&self.read(hello::GREETING_LEN).await?)?) };
+        let theirs = async { hello::read_greeting(&self.read(hello::GREETING_LEN).await?) };
         if self.listened {
             let path = self.path()?;
             greeting.resize(hello::GREETING_LEN + hello::GREETING_PADDING, 0);

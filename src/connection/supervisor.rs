@@ -14,7 +14,7 @@ use super::{Connection, Engine, Sessions};
 use crate::memory::Ledger;
 use crate::protocol::parcel::bulk_tag;
 use crate::protocol::record::Record;
-use crate::ucp::{self, Destination, Status, Worker};
+use crate::ucp::{self, Destination, Muted, Status, Worker};
 use crate::{HostPool, error};
 
 /// How long UCX gets to close an endpoint, or a peer to acknowledge our last record.
@@ -59,13 +59,18 @@ impl Drop for LocalWorker {
     }
 }
 
-pub(super) async fn supervise(connection: Arc<Connection>, links: Links) {
+pub(super) async fn supervise(
+    connection: Arc<Connection>,
+    links: Links,
+    muted: Option<Muted<Sessions>>,
+) {
     let data = links.local.as_ref().map_or(&links.lifeline, |local| &local.link);
     tokio::select! {
         () = connection.serve(data) => {}
         status = links.lifeline.failed() => drop(connection.lose(status)),
         status = data.failed() => drop(connection.lose(status)),
         () = connection.time_the_close() => {}
+        never = Muted::expire(muted) => match never {},
     }
     connection.tear_down(links).await;
 }

@@ -113,17 +113,20 @@ impl<D: Dispatch> Endpoint<D> {
     }
 
     /// Has the peer's endpoint fail as soon as this process dies, and this one within `timeout` of
-    /// losing the link to another host.
-    pub(crate) fn watch_link(&self, timeout: Duration) {
-        let Ok((local, peer)) = self.addresses() else { return };
-        let watched = Found::at(local, Some(peer)).and_then(|found| {
-            let Some(socket) = found else { return Ok(()) };
-            socket.keep_from_children();
-            if local.ip() == peer.ip() { Ok(()) } else { socket.keep_alive(timeout) }
-        });
-        if let Err(cause) = watched {
+    /// losing the link to another host. Returns the socket that made the connection.
+    pub(crate) fn watch_link(&self, timeout: Duration) -> Option<Found> {
+        let (local, peer) = self.addresses().ok()?;
+        let warn = |cause: &std::io::Error| {
             tracing::warn!("a cut link to {peer} may go unnoticed: cannot set keep-alive: {cause}");
+        };
+        let socket = Found::at(local, Some(peer)).inspect_err(warn).ok()??;
+        socket.keep_from_children();
+        if local.ip() != peer.ip()
+            && let Err(cause) = socket.keep_alive(timeout)
+        {
+            warn(&cause);
         }
+        Some(socket)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::{FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::time::Duration;
 
 use socket2::{Socket, TcpKeepalive};
@@ -10,7 +10,7 @@ use socket2::{Socket, TcpKeepalive};
 const PROBES: u32 = 3;
 
 /// One of UCX's sockets.
-pub(super) struct Found {
+pub(crate) struct Found {
     original: RawFd,
     duplicate: Socket,
 }
@@ -43,6 +43,13 @@ impl Found {
         }))
     }
 
+    /// UCX's own descriptor, unless it has closed that since.
+    pub(super) fn original(&self) -> Option<RawFd> {
+        // The link names the socket's inode, which the duplicate keeps from being reused.
+        let socket = |raw| std::fs::read_link(format!("/proc/self/fd/{raw}")).ok();
+        (socket(self.original)? == socket(self.as_raw_fd())?).then_some(self.original)
+    }
+
     /// A program that this process starts would otherwise keep the socket open, and so hide this
     /// process's death from its peer, or keep its port.
     pub(super) fn keep_from_children(&self) {
@@ -62,6 +69,12 @@ impl Found {
         self.duplicate.set_tcp_keepalive(
             &TcpKeepalive::new().with_time(step).with_interval(step).with_retries(PROBES),
         )
+    }
+}
+
+impl AsRawFd for Found {
+    fn as_raw_fd(&self) -> RawFd {
+        self.duplicate.as_raw_fd()
     }
 }
 

@@ -59,26 +59,32 @@ fn no_brief_visit_is_missed() {
 #[test]
 #[ignore = "needs Python ucxx; run scripts/test"]
 fn a_peer_that_comes_and_goes_while_the_listener_is_stopped_is_heard() {
-    let server = Role::new(async |parent, ()| {
+    let server = Role::new(async |parent, messages| {
         let context = Context::new().unwrap();
         let listener = context.listen(LOOPBACK).await.unwrap();
         parent.tell(listener.local_addr());
         let endpoint = listener.accept().await.unwrap();
         assert_eq!(endpoint.transports().host(), Transport::Tcp);
+        parent.tell(());
         let ucxx = endpoint.ucxx().unwrap();
-        for seed in 0..10 {
-            check(&ucxx.recv(None).await.unwrap(), Host, seed, 100);
+        for seed in 0..messages {
+            check(&ucxx.recv(None).await.unwrap(), Host, seed, 4000);
         }
         assert_eq!(ucxx.recv(None).await.unwrap_err().kind(), Closed);
     });
     run(async {
-        for in_handshake in [false, true] {
+        // UCX reads 64 KiB at a turn, and a hang-up can be held back only after the handshake.
+        for (in_handshake, messages) in [(false, 200), (true, 10)] {
             eprintln!("stopped in the handshake: {in_handshake}");
-            let server = server.spawn(());
+            let server = server.spawn(messages);
             let command = peer("failures.send_and_leave_when_told");
             let mut python = Python::dial(command, server.hear().await);
             python.tell(&in_handshake.to_string()).await;
+            python.tell(&messages.to_string()).await;
             assert_eq!(python.hear().await, "waiting");
+            if !in_handshake {
+                server.hear::<()>().await;
+            }
             server.stop();
             python.tell("go").await;
             python.finish().await;

@@ -712,6 +712,12 @@ impl Default for ucp_ep_attr {
     }
 }
 pub type ucp_ep_attr_t = ucp_ep_attr;
+pub type ucs_event_set_types_t = u8;
+pub const UCS_EVENT_SET_EVREAD: ucs_event_set_type_t = 1;
+pub const UCS_EVENT_SET_EVWRITE: ucs_event_set_type_t = 2;
+pub const UCS_EVENT_SET_EVERR: ucs_event_set_type_t = 4;
+pub const UCS_EVENT_SET_EDGE_TRIGGERED: ucs_event_set_type_t = 8;
+pub type ucs_event_set_type_t = ::std::os::raw::c_uint;
 pub const UCS_LOG_FUNC_RC_STOP: ucs_log_func_rc_t = 0;
 pub const UCS_LOG_FUNC_RC_CONTINUE: ucs_log_func_rc_t = 1;
 pub type ucs_log_func_rc_t = ::std::os::raw::c_uint;
@@ -862,6 +868,10 @@ pub struct Api {
         unsafe extern "C" fn(worker: ucp_worker_h, request: *mut ::std::os::raw::c_void),
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
     pub ucp_ep_query: unsafe extern "C" fn(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t,
+    pub ucs_async_modify_handler: unsafe extern "C" fn(
+        fd: ::std::os::raw::c_int,
+        events: ucs_event_set_types_t,
+    ) -> ucs_status_t,
     pub ucs_debug_disable_signal: unsafe extern "C" fn(signum: ::std::os::raw::c_int),
     pub ucs_log_push_handler: unsafe extern "C" fn(handler: ucs_log_func_t),
 }
@@ -930,6 +940,8 @@ impl Api {
             unsafe { __library.get(b"ucp_request_cancel\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
         let ucp_ep_query = unsafe { __library.get(b"ucp_ep_query\0") }.map(|sym| *sym)?;
+        let ucs_async_modify_handler =
+            unsafe { __library.get(b"ucs_async_modify_handler\0") }.map(|sym| *sym)?;
         let ucs_debug_disable_signal =
             unsafe { __library.get(b"ucs_debug_disable_signal\0") }.map(|sym| *sym)?;
         let ucs_log_push_handler =
@@ -972,6 +984,7 @@ impl Api {
             ucp_request_cancel,
             ucp_request_free,
             ucp_ep_query,
+            ucs_async_modify_handler,
             ucs_debug_disable_signal,
             ucs_log_push_handler,
         })
@@ -1218,6 +1231,13 @@ impl Api {
     }
     pub unsafe fn ucp_ep_query(&self, ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
         unsafe { (self.ucp_ep_query)(ep, attr) }
+    }
+    pub unsafe fn ucs_async_modify_handler(
+        &self,
+        fd: ::std::os::raw::c_int,
+        events: ucs_event_set_types_t,
+    ) -> ucs_status_t {
+        unsafe { (self.ucs_async_modify_handler)(fd, events) }
     }
     pub unsafe fn ucs_debug_disable_signal(&self, signum: ::std::os::raw::c_int) {
         unsafe { (self.ucs_debug_disable_signal)(signum) }

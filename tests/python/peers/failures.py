@@ -37,6 +37,7 @@ async def send_and_leave_when_told(peer):
             return self.endpoint.stream_send(greeting)
 
     in_handshake = await peer.hear() == "true"
+    count = int(await peer.hear())
     if in_handshake:
         exchange = application_context.exchange_peer_info
         application_context.exchange_peer_info = lambda endpoint, **rest: exchange(
@@ -45,8 +46,8 @@ async def send_and_leave_when_told(peer):
     ep = await peer.endpoint()
     if not in_handshake:
         pause()
-    for seed in range(10):
-        await ep.send(peer.pattern(seed, 100))
+    for seed in range(count):
+        await ep.send(peer.pattern(seed, 4000))
     await ep.close()
 
 

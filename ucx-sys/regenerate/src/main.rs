@@ -7,6 +7,7 @@ use std::error::Error;
 
 const HEADERS: &str = "
 #include <ucp/api/ucp.h>
+#include <ucs/async/async_fwd.h>
 #include <ucs/debug/debug.h>
 #include <ucs/debug/log_def.h>
 ";
@@ -21,11 +22,11 @@ const FUNCTIONS: &[&str] = &[
     "ucp_tag_probe_nb",
     "ucp_request_(cancel|free)",
     "ucp_mem_(map|unmap)",
-    "ucs_(status_string|debug_disable_signal|log_push_handler)",
+    "ucs_(status_string|async_modify_handler|debug_disable_signal|log_push_handler)",
 ];
 
 const TYPES: &[&str] = &[
-    "ucs_log_(func_rc_t|level_t)",
+    "ucs_(log_func_rc|log_level|event_set_type)_t",
     "ucp_(feature|params_field|op_attr_t|send_am_flags|stream_recv_flags_t|dt_type|dt_iov_t)",
     "ucp_(context_attr|worker_attr|listener_attr|ep_attr)_field",
     "ucp_(worker|listener|ep|mem_map)_params_field",
