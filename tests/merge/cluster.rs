@@ -4,7 +4,7 @@ use std::path::Path;
 
 use rustix::process::Signal;
 
-use crate::run::{ENDLESS, Run, command, kill, report, until};
+use crate::run::{ENDLESS, Run, command, kill, report, until, until_idle};
 
 #[tokio::test]
 async fn uneven_nodes_give_the_result_of_one_host() {
@@ -61,6 +61,21 @@ async fn a_death_is_named_even_if_its_peers_report_first() {
     kill(victim, Signal::KILL);
     until(|| peers.iter().all(|pid| !Path::new(&format!("/proc/{pid}")).exists())).await;
     kill(second.pid, Signal::CONT);
+    for run in [server, first, second] {
+        run.finish().await.failed_with(&format!("worker 2 (pid {victim}) died"));
+    }
+}
+
+#[tokio::test]
+async fn a_death_is_named_even_if_a_report_crosses_the_next_order() {
+    let (server, [first, second]) = endless().await;
+    let (peers, others) = (first.busy_workers(2).await, second.busy_workers(2).await);
+    let victim = others[0];
+    kill(server.pid, Signal::STOP);
+    until_idle(&[peers.as_slice(), &others].concat()).await;
+    kill(victim, Signal::KILL);
+    until(|| peers.iter().all(|pid| !Path::new(&format!("/proc/{pid}")).exists())).await;
+    kill(server.pid, Signal::CONT);
     for run in [server, first, second] {
         run.finish().await.failed_with(&format!("worker 2 (pid {victim}) died"));
     }

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::process::{ExitStatus, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
@@ -62,11 +62,7 @@ impl Run {
 
     /// Its workers' process ids, once there are `count` and all are well into the job.
     pub async fn busy_workers(&self, count: usize) -> Vec<i32> {
-        let busy = |pid: &i32| {
-            let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-            let user_ticks = stat.split(' ').nth(13).and_then(|ticks| ticks.parse::<u64>().ok());
-            user_ticks >= Some(50)
-        };
+        let busy = |pid: &i32| user_ticks(*pid) >= Some(50);
         until(|| workers_of(self.pid).into_iter().filter(busy).count() == count).await;
         workers_of(self.pid)
     }
@@ -137,7 +133,7 @@ fn workers_of(launcher: i32) -> Vec<i32> {
         .collect()
 }
 
-pub async fn until(condition: impl Fn() -> bool) {
+pub async fn until(mut condition: impl FnMut() -> bool) {
     within(async {
         while !condition() {
             sleep(Duration::from_millis(20)).await;
@@ -148,4 +144,22 @@ pub async fn until(condition: impl Fn() -> bool) {
 
 pub async fn within<T>(future: impl Future<Output = T>) -> T {
     timeout(DEADLINE, future).await.expect("the deadline passed")
+}
+
+/// Waits until none of these processes has computed for a while.
+pub async fn until_idle(pids: &[i32]) {
+    let ticks = || pids.iter().map(|&pid| user_ticks(pid)).collect::<Vec<_>>();
+    let (mut last, mut since) = (ticks(), Instant::now());
+    until(|| {
+        let now = ticks();
+        if now != last {
+            (last, since) = (now, Instant::now());
+        }
+        since.elapsed() > Duration::from_millis(300)
+    })
+    .await;
+}
+
+fn user_ticks(pid: i32) -> Option<u64> {
+    fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.split(' ').nth(13)?.parse().ok()
 }

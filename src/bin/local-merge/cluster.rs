@@ -238,8 +238,11 @@ pub async fn join(server: &Address, args: &Args) -> Result<()> {
 
     // The cause lies on another host, and the server will know it.
     let verdict = async {
-        send(&endpoint, &report).await.context(LOST_SERVER)?;
-        directive(&endpoint).await
+        // If the server has gone, its last words say more than this send's error would.
+        let _ = send(&endpoint, &report).await;
+        // An order may have crossed the report.
+        while directive(&endpoint).await?.is_some() {}
+        anyhow::Ok(())
     };
     Err(timeout(INQUEST + FAREWELL, verdict).await.ok().and_then(Result::err).unwrap_or(error))
 }
