@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustc_hash::FxHashSet;
 use socket2::SockAddr;
 use tokio::sync::SetOnce;
 use ucx_sys as sys;
@@ -210,6 +211,18 @@ impl Worker {
 
     pub(crate) fn has_endpoints(&self) -> bool {
         !self.endpoints.is_empty()
+    }
+
+    /// The other end of each socket that has made an endpoint which is still connected.
+    pub(super) fn peer_addresses(&mut self) -> FxHashSet<SocketAddr> {
+        let ids: Vec<_> = self.endpoints.iter().map(|(_, open)| open.id).collect();
+        let field = sys::UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR;
+        let peer = |id| self.query(id, field, Default::default()).ok();
+        // UCX complains of a socket whose peer has just gone.
+        super::process::quietly(|| {
+            let found = ids.into_iter().filter_map(peer);
+            found.filter_map(|found| super::read_address(found.remote_sockaddr)).collect()
+        })
     }
 
     fn query(

@@ -1,6 +1,7 @@
 //! UCP listeners.
 
 use std::collections::VecDeque;
+use std::io;
 use std::net::SocketAddr;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -53,6 +54,11 @@ pub(super) struct OpenListener {
     _token: Token,
     waiting: VecDeque<sys::ucp_conn_request_h>,
     knocks: async_channel::Sender<Knock>,
+    address: SocketAddr,
+    /// The inodes of the connections that an earlier listener left on the port.
+    inherited: Vec<u64>,
+    /// Its owner has gone, but it could not be closed.
+    dropped: bool,
 }
 
 impl Worker {
@@ -63,6 +69,9 @@ impl Worker {
     ) -> Result<(usize, SocketAddr), Status> {
         let (key, socket) = (self.listeners.vacant_key(), SockAddr::from(address));
         let token = Token::new(self.notes, key);
+        let inherited = Found::accepted_at(address, |_| true)
+            .and_then(|sockets| sockets.map(|socket| socket?.inode()).collect())
+            .map_err(|_| Status(sys::UCS_ERR_IO_ERROR))?;
         let params = sys::ucp_listener_params_t {
             field_mask: (sys::UCP_LISTENER_PARAM_FIELD_SOCK_ADDR
                 | sys::UCP_LISTENER_PARAM_FIELD_CONN_HANDLER)
@@ -86,6 +95,7 @@ impl Worker {
             (self.api.ucp_listener_query)(raw, &mut bound);
             Ok(())
         })?;
+        let address = super::read_address(bound.sockaddr).unwrap_or(address);
         self.handles_made += 1;
         self.listeners.insert(OpenListener {
             raw,
@@ -93,17 +103,21 @@ impl Worker {
             _token: token,
             waiting: VecDeque::new(),
             knocks,
+            address,
+            inherited,
+            dropped: false,
         });
-        Ok((key, super::read_address(bound.sockaddr).unwrap_or(address)))
+        Ok((key, address))
     }
 
     pub(super) fn note_knock(&mut self, key: usize, request: sys::ucp_conn_request_h) {
         let listener = &mut self.listeners[key];
         listener.waiting.push_back(request);
-        self.completions.push(Completion::Knock(
-            listener.knocks.clone(),
-            Knock { listener: key, serial: listener.serial },
-        ));
+        let knock = Knock { listener: key, serial: listener.serial };
+        match listener.dropped {
+            true => self.reject(knock),
+            false => self.completions.push(Completion::Knock(listener.knocks.clone(), knock)),
+        }
     }
 
     pub(super) fn take_knock(
@@ -130,9 +144,37 @@ impl Worker {
         while !self.listeners[key].waiting.is_empty() {
             self.reject(Knock { listener: key, serial: self.listeners[key].serial });
         }
+        if let Err(cause) = self.cut_off_clients(key) {
+            // It stays, and refuses every request, until the worker tries again as it ends.
+            let address = self.listeners[key].address;
+            tracing::warn!("cannot free the port of {address}: {cause}; raise `ulimit -n`");
+            self.listeners[key].dropped = true;
+            return;
+        }
         let listener = self.listeners.remove(key);
-        // SAFETY: no request of the listener is left, and its token is dropped after it.
+        // SAFETY: no socket can bring UCX another request. It waits for its thread to finish with one
+        // that it is reading, and rejects those that we have not seen. The token is dropped after it.
         super::process::quietly(|| unsafe { (self.api.ucp_listener_destroy)(listener.raw) });
         self.completions.push(Completion::Request(Some(Arc::new(listener.knocks)), None, Ok(0)));
+    }
+
+    /// Stops accepting, and ends the sockets that UCX has accepted and that are not yet endpoints.
+    /// UCX keeps those when their listener is destroyed, and calls through it when a request comes.
+    fn cut_off_clients(&mut self, key: usize) -> io::Result<()> {
+        let listening = Found::at(self.listeners[key].address, None)?;
+        if let Some(socket) = listening.and_then(|socket| socket.original()) {
+            // SAFETY: the descriptor is the live listener's. This waits for an accept that UCX's
+            // thread is making, and destroying the listener only complains that the handler has gone.
+            unsafe { (self.api.ucs_async_remove_handler)(socket, 1) };
+        }
+        let connected = self.peer_addresses();
+        let OpenListener { address, inherited, .. } = &self.listeners[key];
+        for socket in Found::accepted_at(*address, |peer| !connected.contains(&peer))? {
+            let socket = socket?;
+            if !inherited.contains(&socket.inode()?) {
+                socket.cut_off();
+            }
+        }
+        Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! What UCX leaves unset on the sockets that make connections, without saying which they are.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::time::Duration;
 
@@ -19,28 +19,72 @@ impl Found {
     /// This process's socket at `local`, connected to `peer` or else listening, if there is one: the
     /// RDMA connection manager uses none.
     pub(super) fn at(local: SocketAddr, peer: Option<SocketAddr>) -> io::Result<Option<Self>> {
+        for found in Self::matching(|ours, theirs| ours == local && theirs == peer)? {
+            let found = found?;
+            if peer.is_some() || found.duplicate.is_listener()? {
+                return Ok(Some(found));
+            }
+        }
+        Ok(None)
+    }
+
+    /// This process's connected sockets that a listener at `listening` could have accepted, and
+    /// whose peer is `wanted`.
+    pub(super) fn accepted_at(
+        listening: SocketAddr,
+        wanted: impl Fn(SocketAddr) -> bool,
+    ) -> io::Result<impl Iterator<Item = io::Result<Self>>> {
+        Self::matching(move |local, peer| {
+            local.port() == listening.port()
+                && (listening.ip().is_unspecified() || local.ip() == listening.ip())
+                && peer.is_some_and(&wanted)
+        })
+    }
+
+    /// This process's sockets, newest first, whose local and peer addresses `fit`.
+    fn matching(
+        fit: impl Fn(SocketAddr, Option<SocketAddr>) -> bool,
+    ) -> io::Result<impl Iterator<Item = io::Result<Self>>> {
         let descriptors: Vec<RawFd> = std::fs::read_dir("/proc/self/fd")?
             .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
             .collect();
-        // Asked before duplicating, since closing a duplicate of some other file would drop its locks.
-        let likely = |&raw: &RawFd| {
-            address(raw, libc::getsockname) == Some(local)
-                && address(raw, libc::getpeername) == peer
+        let fits = move |raw| {
+            let local = address(raw, libc::getsockname);
+            local.is_some_and(|local| fit(local, address(raw, libc::getpeername)))
         };
-        Ok(descriptors.into_iter().rev().filter(likely).find_map(|original| {
-            // SAFETY: duplicating touches no memory, and the duplicate is ours. It pins the socket
-            // while it is checked, in case the descriptor has been reused meanwhile.
+        Ok(descriptors.into_iter().rev().filter_map(move |original| {
+            // Asked before duplicating, since closing a duplicate of some other file would drop its
+            // locks, and again afterwards, in case the descriptor has been reused meanwhile.
+            if !fits(original) {
+                return None;
+            }
+            // SAFETY: duplicating touches no memory, and the duplicate is ours.
             let duplicate = unsafe {
-                let duplicate = libc::fcntl(original, libc::F_DUPFD_CLOEXEC, 0);
-                (duplicate >= 0).then(|| Socket::from_raw_fd(duplicate))
-            }?;
-            let fits = duplicate.local_addr().ok()?.as_socket() == Some(local)
-                && match peer {
-                    Some(_) => duplicate.peer_addr().ok()?.as_socket() == peer,
-                    None => duplicate.is_listener().ok()?,
-                };
-            fits.then_some(Self { original, duplicate })
+                match libc::fcntl(original, libc::F_DUPFD_CLOEXEC, 0) {
+                    ..0 => Err(io::Error::last_os_error()),
+                    duplicate => Ok(Socket::from_raw_fd(duplicate)),
+                }
+            };
+            match duplicate {
+                Ok(duplicate) => {
+                    fits(duplicate.as_raw_fd()).then_some(Ok(Self { original, duplicate }))
+                }
+                Err(cause) => (cause.raw_os_error() != Some(libc::EBADF)).then_some(Err(cause)),
+            }
         }))
+    }
+
+    /// Tells the socket from every other that is open.
+    pub(super) fn inode(&self) -> io::Result<u64> {
+        Ok(rustix::fs::fstat(&self.duplicate)?.st_ino)
+    }
+
+    /// Ends the connection, and drops what UCX has not read, so that all it can read is the end.
+    pub(super) fn cut_off(&self) {
+        let _ = self.duplicate.shutdown(Shutdown::Both);
+        // More than UCX takes as a request, so that it cannot be left the tail of one.
+        let mut unread = Vec::<u8>::with_capacity(64 << 10);
+        while self.duplicate.recv(unread.spare_capacity_mut()).is_ok_and(|len| len > 0) {}
     }
 
     /// UCX's own descriptor, unless it has closed that since.

@@ -19,6 +19,7 @@ mod idle;
 mod installing;
 mod leaks;
 mod limits;
+mod listeners;
 mod liveness;
 mod netns;
 mod revocation;

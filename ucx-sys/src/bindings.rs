@@ -868,6 +868,10 @@ pub struct Api {
         unsafe extern "C" fn(worker: ucp_worker_h, request: *mut ::std::os::raw::c_void),
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
     pub ucp_ep_query: unsafe extern "C" fn(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t,
+    pub ucs_async_remove_handler: unsafe extern "C" fn(
+        id: ::std::os::raw::c_int,
+        sync: ::std::os::raw::c_int,
+    ) -> ucs_status_t,
     pub ucs_async_modify_handler: unsafe extern "C" fn(
         fd: ::std::os::raw::c_int,
         events: ucs_event_set_types_t,
@@ -940,6 +944,8 @@ impl Api {
             unsafe { __library.get(b"ucp_request_cancel\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
         let ucp_ep_query = unsafe { __library.get(b"ucp_ep_query\0") }.map(|sym| *sym)?;
+        let ucs_async_remove_handler =
+            unsafe { __library.get(b"ucs_async_remove_handler\0") }.map(|sym| *sym)?;
         let ucs_async_modify_handler =
             unsafe { __library.get(b"ucs_async_modify_handler\0") }.map(|sym| *sym)?;
         let ucs_debug_disable_signal =
@@ -984,6 +990,7 @@ impl Api {
             ucp_request_cancel,
             ucp_request_free,
             ucp_ep_query,
+            ucs_async_remove_handler,
             ucs_async_modify_handler,
             ucs_debug_disable_signal,
             ucs_log_push_handler,
@@ -1231,6 +1238,13 @@ impl Api {
     }
     pub unsafe fn ucp_ep_query(&self, ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
         unsafe { (self.ucp_ep_query)(ep, attr) }
+    }
+    pub unsafe fn ucs_async_remove_handler(
+        &self,
+        id: ::std::os::raw::c_int,
+        sync: ::std::os::raw::c_int,
+    ) -> ucs_status_t {
+        unsafe { (self.ucs_async_remove_handler)(id, sync) }
     }
     pub unsafe fn ucs_async_modify_handler(
         &self,

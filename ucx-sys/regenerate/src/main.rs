@@ -22,7 +22,7 @@ const FUNCTIONS: &[&str] = &[
     "ucp_tag_probe_nb",
     "ucp_request_(cancel|free)",
     "ucp_mem_(map|unmap)",
-    "ucs_(status_string|async_modify_handler|debug_disable_signal|log_push_handler)",
+    "ucs_(status_string|async_(modify|remove)_handler|debug_disable_signal|log_push_handler)",
 ];
 
 const TYPES: &[&str] = &[
