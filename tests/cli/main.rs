@@ -9,4 +9,5 @@ mod python;
 #[path = "../support/quick_start.rs"]
 mod quick_start;
 mod refusals;
+mod release;
 mod send_recv;
