@@ -50,24 +50,27 @@ mod error;
 mod incoming;
 mod listener;
 mod memory;
+#[path = "memory/message.rs"]
 mod message;
+#[path = "progress/pace.rs"]
 mod pace;
 #[cfg(not(feature = "internals"))]
 mod protocol;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod protocol;
+#[path = "ucp/settings.rs"]
 mod settings;
 mod ucp;
 mod ucxx;
 
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
 #[cfg(feature = "dask")]
 pub mod dask;
 #[cfg(feature = "nvml")]
 pub mod gpus;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod tools;
 
 pub use address::{Address, default_ip};
 pub use builder::ContextBuilder;

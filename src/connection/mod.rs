@@ -3,25 +3,38 @@
 //! The state that changes is a [`Session`], which lives under its worker's lock. [`Connection`] holds
 //! the rest, and is how tasks and jobs reach the session.
 
+#[path = "native/decode.rs"]
 mod arrival;
+#[path = "native/channels.rs"]
 mod channels;
 mod delivery;
+#[path = "../transfer/direct.rs"]
 mod direct;
+#[path = "connect/handshake.rs"]
 mod handshake;
 mod inbox;
+#[path = "connect/network.rs"]
 mod network;
+#[path = "native/outbox.rs"]
 mod outbox;
 mod outgoing;
 mod python;
+#[path = "native/recv.rs"]
 mod recv;
 mod resources;
+#[path = "../transfer/plan.rs"]
 mod route;
+#[path = "native/send.rs"]
 mod send;
+#[path = "native/session.rs"]
 mod session;
+#[path = "../progress/sessions.rs"]
 mod sessions;
 mod stats;
 mod supervisor;
+#[path = "../transfer/chunks.rs"]
 mod transfer;
+#[path = "../progress/wait.rs"]
 mod wait;
 
 pub use route::{Transport, Transports};

@@ -12,13 +12,16 @@ mod cuda;
 mod device;
 mod foreign;
 mod frame;
+#[path = "../same_host/gate.rs"]
 mod gate;
 mod host;
 mod layout;
 mod lease;
+#[path = "../same_host/loan.rs"]
 pub(crate) mod loan;
 mod options;
 mod region;
+#[path = "../same_host/remote.rs"]
 pub(crate) mod remote;
 mod staging;
 mod subset;

@@ -7,6 +7,7 @@ pub mod credit;
 pub mod direct;
 pub mod hello;
 pub mod limits;
+#[path = "descriptor.rs"]
 pub mod parcel;
 pub mod python;
 pub mod record;

@@ -4,9 +4,12 @@
 
 mod callbacks;
 mod context;
+#[path = "../progress/driver.rs"]
 mod driver;
 mod endpoint;
+#[path = "../progress/engine.rs"]
 mod engine;
+#[path = "../progress/hang_up.rs"]
 mod hang_up;
 mod listener;
 mod payload;

@@ -4,8 +4,8 @@ use std::fs;
 use std::path::Path;
 
 use serde::Deserialize;
-use ucx_comm::cli::Table;
-use ucx_comm::cli::page::{Chart, Destination, Page, Phase, Span, Worker};
+use ucx_comm::tools::Table;
+use ucx_comm::tools::page::{Chart, Destination, Page, Phase, Span, Worker};
 
 use crate::program::{program, run, send_recv};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use ucx_comm::cli::progress_bar;
+use ucx_comm::tools::progress_bar;
 
 use crate::node::NodeSummary;
 use crate::orders::{Crew, Footprint, Job, Order, Round};

@@ -19,21 +19,21 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use ucx_comm::cli::{self, page::Destination};
+use ucx_comm::tools::{self, page::Destination};
 
 use args::Args;
 use cluster::Cluster;
 use node::{Node, NodePlan};
 
 fn main() -> ExitCode {
-    cli::run(launch, worker::work)
+    tools::run(launch, worker::work)
 }
 
 async fn launch() -> Result<()> {
     let args = Args::parse();
     let page = args.report.as_deref().map(Destination::new).transpose()?;
     if args.fetch_ucx {
-        cli::fetch_ucx()?;
+        tools::fetch_ucx()?;
     }
     if let Some(server) = &args.server_address {
         return cluster::join(server, &args).await;

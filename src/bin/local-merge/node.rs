@@ -7,8 +7,8 @@ use std::ops::Range;
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
-use ucx_comm::cli::{Children, format_bytes};
 use ucx_comm::gpus::{self, Gpu};
+use ucx_comm::tools::{Children, format_bytes};
 
 use crate::args::{Args, MAX_WORKERS, Memory};
 use crate::orders::{Crew, Job, Order, Setup, WorkerOptions};

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::Result;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use ucx_comm::cli::page::{Phase, Span};
+use ucx_comm::tools::page::{Phase, Span};
 
 use crate::args::{Backend, Memory};
 use crate::workload::Digest;

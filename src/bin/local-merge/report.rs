@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use ucx_comm::cli::page::{Chart, Destination, Page, Phase, Span, Worker};
-use ucx_comm::cli::{self, Build, Table, Text, format_bytes, format_rate};
+use ucx_comm::tools::page::{Chart, Destination, Page, Phase, Span, Worker};
+use ucx_comm::tools::{self, Build, Table, Text, format_bytes, format_rate};
 
 use crate::args::Memory;
 use crate::conductor::Outcome;
@@ -21,8 +21,8 @@ const TITLE: &str = "Merge benchmark";
 pub fn publish(outcome: &Outcome, json: bool, destination: Option<Destination>) -> Result<()> {
     let report = Report::new(outcome);
     match json {
-        true => cli::print_json(&report)?,
-        false => cli::print(report.text())?,
+        true => tools::print_json(&report)?,
+        false => tools::print(report.text())?,
     }
     if let Some(destination) = destination {
         destination.write(&Page {

@@ -4,8 +4,8 @@ use std::fs;
 use std::time::Instant;
 
 use anyhow::{Result, bail};
-use ucx_comm::cli::Parent;
-use ucx_comm::cli::page::{Phase, Span};
+use ucx_comm::tools::Parent;
+use ucx_comm::tools::page::{Phase, Span};
 use ucx_comm::{Context, PoolOptions};
 
 use crate::args::{Backend, Memory};

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ucx_comm::Frame;
-use ucx_comm::cli::{Parent, Pattern};
+use ucx_comm::tools::{Parent, Pattern};
 
 use crate::job::{Event, Job, Timing};
 use crate::memory::{Memory, Payload};

@@ -5,7 +5,7 @@ use rustix::io::Errno;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 use ucx_comm::Context;
-use ucx_comm::cli::{Installation, Parent};
+use ucx_comm::tools::{Installation, Parent};
 
 use crate::memory::Memory;
 use crate::peer::{Connection, Peer};

@@ -4,9 +4,9 @@ use std::io::{self, IsTerminal};
 use std::net::UdpSocket;
 
 use anyhow::{Context, Result, bail, ensure};
-use ucx_comm::cli::page::Destination;
-use ucx_comm::cli::{self, Children, format_bytes};
 use ucx_comm::gpus::{self, WorkerPlan};
+use ucx_comm::tools::page::Destination;
+use ucx_comm::tools::{self, Children, format_bytes};
 
 use crate::args::Args;
 use crate::job::{Event, Job, Role};
@@ -24,7 +24,7 @@ pub async fn run(args: Args) -> Result<()> {
     let server_plan = place(!args.client_only, "--server-dev", args.server_dev)?;
     let client_plan = place(!args.server_only, "--client-dev", args.client_dev)?;
     if args.fetch_ucx {
-        cli::fetch_ucx()?;
+        tools::fetch_ucx()?;
     }
 
     let mut launcher = Launcher { args: &args, workload: &workload, children: Children::default() };
@@ -45,9 +45,9 @@ pub async fn run(args: Args) -> Result<()> {
 
     let report = launcher.collect().await?;
     if args.json {
-        cli::print_json(&report.json())?;
+        tools::print_json(&report.json())?;
     } else {
-        cli::print(report.text())?;
+        tools::print(report.text())?;
     }
     destination.map_or(Ok(()), |destination| destination.write(&report.page()))
 }
@@ -99,11 +99,11 @@ impl<'a> Launcher<'a> {
             eprintln!("{line}");
             return Ok(());
         }
-        cli::print(line + "\n")
+        tools::print(line + "\n")
     }
 
     async fn collect(mut self) -> Result<Report<'a>> {
-        let bar = cli::progress_bar(0);
+        let bar = tools::progress_bar(0);
         let (mut timings, mut outcome) = (Vec::new(), None);
         while let Some((_, event)) = self.children.next().await? {
             match event {

@@ -18,5 +18,5 @@ use std::process::ExitCode;
 use clap::Parser;
 
 fn main() -> ExitCode {
-    ucx_comm::cli::run(async || launcher::run(args::Args::parse()).await, job::run)
+    ucx_comm::tools::run(async || launcher::run(args::Args::parse()).await, job::run)
 }

@@ -3,8 +3,8 @@
 use std::env;
 
 use serde::Serialize;
-use ucx_comm::cli::page::{Chart, Page};
-use ucx_comm::cli::{Build, Installation, Table, Text, format_bytes, format_rate};
+use ucx_comm::tools::page::{Chart, Page};
+use ucx_comm::tools::{Build, Installation, Table, Text, format_bytes, format_rate};
 
 use crate::args::Args;
 use crate::job::{Outcome, Timing};

@@ -1,7 +1,7 @@
 //! The figures for one size, by ucx-py's formulas.
 
 use serde::Serialize;
-use ucx_comm::cli::page::Series;
+use ucx_comm::tools::page::Series;
 
 use crate::job::Timing;
 use crate::workload::Workload;

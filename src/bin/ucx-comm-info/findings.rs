@@ -4,8 +4,8 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use serde::Serialize;
-use ucx_comm::cli::{Build, Table, Text, format_bytes};
 use ucx_comm::gpus;
+use ucx_comm::tools::{Build, Table, Text, format_bytes};
 
 use crate::diagnosis::{self, Problem};
 use crate::probe::{self, Route, Ucx};

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use ucx_comm::cli;
+use ucx_comm::tools;
 
 use findings::Findings;
 
@@ -26,18 +26,18 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    cli::run(async || report(Args::parse()).await, probe::run)
+    tools::run(async || report(Args::parse()).await, probe::run)
 }
 
 async fn report(args: Args) -> Result<()> {
     if args.fetch_ucx {
-        cli::fetch_ucx()?;
+        tools::fetch_ucx()?;
     }
     let findings = Findings::gather().await;
     if args.json {
-        cli::print_json(&findings)?;
+        tools::print_json(&findings)?;
     } else {
-        cli::print(findings.text())?;
+        tools::print(findings.text())?;
     }
     ensure!(findings.works(), "transfers do not work here; see the problems in the report");
     Ok(())

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
-use ucx_comm::cli::{Children, Installation, Inventory, Parent, Pattern};
+use ucx_comm::tools::{Children, Installation, Inventory, Parent, Pattern};
 use ucx_comm::{Context, Endpoint, Frame, Tag, Transport};
 
 const DEADLINE: Duration = Duration::from_secs(30);

@@ -6,7 +6,7 @@ use plotly::layout::{Axis, AxisType, RangeMode};
 use plotly::{BoxPlot, Layout, Scatter, Trace};
 
 use super::{Chart, axis};
-use crate::cli::{format_bytes, format_rate};
+use crate::tools::{format_bytes, format_rate};
 
 const COLOUR: &str = "#0072b2";
 const LATENCY: &str = "µs, half a round trip";
