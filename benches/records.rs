@@ -7,11 +7,11 @@ use std::iter;
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use ucx_comm::MemoryKind;
-use ucx_comm::protocol::parcel::{Bulk, Entry, Parcel, Route};
+use ucx_comm::protocol::descriptor::{Bulk, Entry, FramePath, MessageDescriptor};
 use ucx_comm::protocol::record::Record;
 
 criterion_main!(benches);
-criterion_group!(benches, tags, parcels);
+criterion_group!(benches, tags, descriptors);
 
 fn tags(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("tag");
@@ -31,7 +31,7 @@ fn tags(criterion: &mut Criterion) {
     }
 }
 
-fn parcels(criterion: &mut Criterion) {
+fn descriptors(criterion: &mut Criterion) {
     const FRAME: &[u8] = &[1; 64];
     let bulk = Bulk {
         transfer: 0,
@@ -41,21 +41,28 @@ fn parcels(criterion: &mut Criterion) {
         separate: false,
         direct: None,
     };
-    let entry = Entry { len: FRAME.len(), kind: MemoryKind::Host, route: Route::Inline };
+    let entry = Entry { len: FRAME.len(), kind: MemoryKind::Host, path: FramePath::Inline };
 
-    let mut group = criterion.benchmark_group("parcel of 64 B frames");
+    let mut group = criterion.benchmark_group("descriptor of 64 B frames");
     for count in [1, 256] {
         let entries = vec![entry; count];
         let encode = |wire: &mut Vec<u8>| {
             wire.clear();
             let frames = iter::repeat_n(black_box(FRAME), count);
-            Parcel::encode(wire, bulk, black_box(&entries), iter::empty(), b"header", frames)
+            MessageDescriptor::encode(
+                wire,
+                bulk,
+                black_box(&entries),
+                iter::empty(),
+                b"header",
+                frames,
+            )
         };
         let mut wire = Vec::new();
         encode(&mut wire);
         group.throughput(Throughput::Elements(count as u64));
         group.bench_function(BenchmarkId::new("decode", count), |bencher| {
-            bencher.iter(|| Parcel::decode(black_box(&wire)).unwrap());
+            bencher.iter(|| MessageDescriptor::decode(black_box(&wire)).unwrap());
         });
         group.bench_function(BenchmarkId::new("encode", count), |bencher| {
             bencher.iter(|| encode(black_box(&mut wire)));

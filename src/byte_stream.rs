@@ -10,7 +10,7 @@ use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::channel::Half;
-use crate::connection::{Ticket, Write};
+use crate::connection::{WaitKey, Write};
 
 /// A [`Channel`](crate::Channel) as tokio's [`AsyncRead`] and [`AsyncWrite`], for code that expects a
 /// socket.
@@ -21,7 +21,7 @@ pub struct ByteStream {
     writing: Arc<Half>,
     write: Write,
     reading: Arc<Half>,
-    read: Ticket,
+    read: WaitKey,
     unread: Bytes,
 }
 
@@ -31,7 +31,7 @@ impl ByteStream {
             writing,
             write: Write::default(),
             reading,
-            read: Ticket::default(),
+            read: WaitKey::default(),
             unread: Bytes::new(),
         }
     }

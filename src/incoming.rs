@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 use serde::Deserialize;
 
-use crate::connection::{Claim, Target};
+use crate::connection::{Taken, Target};
 use crate::endpoint::Shared;
 use crate::{BufferError, Error, FrameInfo, Lease, MemoryKind, Message, RecvBuffer, Result, error};
 
@@ -16,7 +16,7 @@ use crate::{BufferError, Error, FrameInfo, Lease, MemoryKind, Message, RecvBuffe
 #[must_use = "dropping this declines the message"]
 pub struct Incoming {
     /// `None` only on the way out.
-    claim: Option<Claim<Shared>>,
+    claim: Option<Taken<Shared>>,
     targets: Vec<Target>,
 }
 
@@ -36,7 +36,7 @@ pub enum Placement {
 }
 
 impl Incoming {
-    pub(crate) fn new(claim: Claim<Shared>) -> Self {
+    pub(crate) fn new(claim: Taken<Shared>) -> Self {
         Self { targets: vec![Target::Default; claim.infos().len()], claim: Some(claim) }
     }
 
@@ -90,12 +90,12 @@ impl Incoming {
         index: usize,
         mut buffer: B,
     ) -> Result<Lease<B>, BufferError<B>> {
-        let (info, extent) =
-            match self.frame(index).and_then(|info| Ok((info, buffer.extent_mut()?))) {
+        let (info, location) =
+            match self.frame(index).and_then(|info| Ok((info, buffer.location_mut()?))) {
                 Ok(found) => found,
                 Err(error) => return Err(BufferError::new(error, Some(buffer))),
             };
-        let (lease, area) = Lease::new(buffer, extent);
+        let (lease, area) = Lease::new(buffer, location);
         let usable = self.claim().check_target(area.device().is_some());
         match usable.and(area.fitted(info.len())) {
             Ok(area) => self.targets[index] = Target::Buffer(area.into()),
@@ -148,7 +148,7 @@ impl Incoming {
         self.claim = None;
     }
 
-    fn claim(&self) -> &Claim<Shared> {
+    fn claim(&self) -> &Taken<Shared> {
         self.claim.as_ref().expect("it is taken only by methods that consume `self`")
     }
 

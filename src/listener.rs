@@ -11,7 +11,7 @@ use futures::Stream;
 use tokio::task::JoinSet;
 
 use crate::connection::{Resources, Sessions, check_descriptors, establish, shutdown};
-use crate::ucp::{self, Destination, Knock, Status};
+use crate::ucp::{self, ConnectionRequest, Destination, Status};
 use crate::{Endpoint, ErrorKind, Result, error};
 
 /// Accepts Rust and Python peers alike. It is also a [`Stream`] of them.
@@ -44,10 +44,10 @@ impl Listener {
             };
             status.explain(kind, format_args!("cannot listen on {address}"), remedy)
         })?;
-        let (address, knocks) = (socket.address, socket.knocks.clone());
+        let (address, requests) = (socket.address, socket.requests.clone());
         let (accepted, endpoints) = async_channel::unbounded();
         let mut task = JoinSet::new();
-        task.spawn_on(admit(resources.clone(), knocks, accepted), &resources.runtime);
+        task.spawn_on(admit(resources.clone(), requests, accepted), &resources.runtime);
         let bound = Arc::new(Bound { address, _socket: socket, _task: task });
         Ok(Self { bound, endpoints: Box::pin(endpoints) })
     }
@@ -92,7 +92,11 @@ impl fmt::Debug for Listener {
     }
 }
 
-async fn admit(resources: Arc<Resources>, knocks: Receiver<Knock>, accepted: Sender<Endpoint>) {
+async fn admit(
+    resources: Arc<Resources>,
+    requests: Receiver<ConnectionRequest>,
+    accepted: Sender<Endpoint>,
+) {
     let mut handshakes = JoinSet::new();
     loop {
         tokio::select! {
@@ -101,13 +105,13 @@ async fn admit(resources: Arc<Resources>, knocks: Receiver<Knock>, accepted: Sen
                 Ok(handle) => drop(accepted.try_send(Endpoint::new(handle))),
                 Err(error) => tracing::warn!("a client was not accepted: {error}"),
             },
-            knock = knocks.recv() => {
-                let Ok(knock) = knock else { return };
+            pending = requests.recv() => {
+                let Ok(pending) = pending else { return };
                 match check_room(&resources, handshakes.len() + accepted.len()) {
-                    Ok(()) => drop(handshakes.spawn(establish(resources.clone(), Destination::Knock(knock)))),
+                    Ok(()) => drop(handshakes.spawn(establish(resources.clone(), Destination::ConnectionRequest(pending)))),
                     Err(error) => {
                         tracing::warn!("a client was refused: {error}");
-                        let _ = resources.engine.lock().worker().map(|worker| worker.reject(knock));
+                        let _ = resources.engine.lock().worker().map(|worker| worker.reject(pending));
                     }
                 }
             }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::connection::Framing;
 use crate::endpoint::Shared;
-use crate::memory::Area;
+use crate::memory::AnyBuffer;
 use crate::{BufferError, Frame, IntoFrame, RecvBuffer, Result, SendBuffer, Tag, pace};
 
 /// The counterparts of `ucxx.Endpoint`'s methods, from [`Endpoint::ucxx`](crate::Endpoint::ucxx).
@@ -75,7 +75,7 @@ impl Ucxx {
         tag: impl Into<Option<Tag>>,
         frames: impl IntoIterator<Item: IntoFrame>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let frames = frames.into_iter().map(|frame| Area::from(frame.into_frame())).collect();
+        let frames = frames.into_iter().map(|frame| AnyBuffer::from(frame.into_frame())).collect();
         pace::after(self.connection.send_python(number(tag), Framing::Multi, frames))
     }
 

@@ -10,9 +10,9 @@ use smallvec::SmallVec;
 use super::Connection;
 use super::transfer::{Direction, Run, Transfer};
 use super::wait::Source;
-use crate::memory::{Area, Layout, Region, aligned_copy};
+use crate::memory::{AnyBuffer, Layout, Region, aligned_copy};
 use crate::message::{Frames, collect_small};
-use crate::protocol::parcel::{Bulk, Segment};
+use crate::protocol::descriptor::{Bulk, Segment};
 use crate::ucp::Job;
 use crate::{Frame, FrameInfo, MemoryKind, Message, Result};
 
@@ -41,19 +41,19 @@ pub(super) enum Body {
     Bytes(Bytes),
     /// A message, all here.
     Message(Message),
-    Consignment(Box<Consignment>),
+    Unfinished(Box<Unfinished>),
     /// A Python peer's message, whose description is still being received.
-    Announcing(Job<Result<Box<Consignment>>>),
+    Announcing(Job<Result<Box<Unfinished>>>),
 }
 
 /// The general form of a [`Body`]: frames that are here, on their way, or still with the sender.
-pub(super) struct Consignment {
+pub(super) struct Unfinished {
     /// A message with no frames.
     pub(super) header: Message,
     pub(super) infos: Vec<FrameInfo>,
     pub(super) slots: Vec<Slot>,
     pub(super) separate: bool,
-    pub(super) offer: Option<Offer>,
+    pub(super) offer: Option<PendingBulk>,
     pub(super) moving: Option<Job<Result<Landed>>>,
     /// Some of what is moving goes to a caller's buffer.
     pub(super) fills_buffers: bool,
@@ -63,7 +63,7 @@ pub(super) struct Consignment {
 type Landed = Vec<(usize, Slot)>;
 
 /// Bulk data that the sender holds ready.
-pub(super) struct Offer {
+pub(super) struct PendingBulk {
     pub(super) tag: u64,
     /// `None` from a Python peer.
     pub(super) bulk: Option<Bulk>,
@@ -76,7 +76,7 @@ pub(super) enum Slot {
     Absent,
     Frame(Frame),
     /// In a buffer that a caller gave.
-    Buffer(Box<Area>),
+    Buffer(Box<AnyBuffer>),
 }
 
 /// Where the receiver wants a frame.
@@ -86,7 +86,7 @@ pub(crate) enum Target {
     #[default]
     Default,
     Pool(MemoryKind),
-    Buffer(Box<Area>),
+    Buffer(Box<AnyBuffer>),
     Nowhere,
     /// It is on its way to where it was wanted.
     Met,
@@ -106,25 +106,25 @@ impl Body {
     /// The size and kind of a tag's payload.
     pub(super) fn info(&self) -> FrameInfo {
         match self {
-            Self::Consignment(consignment) if !consignment.infos.is_empty() => consignment.infos[0],
+            Self::Unfinished(unfinished) if !unfinished.infos.is_empty() => unfinished.infos[0],
             _ => FrameInfo::new(self.bytes().map_or(0, <[u8]>::len), MemoryKind::Host),
         }
     }
 
-    pub(super) fn take_offer(&mut self) -> Option<Offer> {
-        if let Self::Consignment(consignment) = self { consignment.offer.take() } else { None }
+    pub(super) fn take_offer(&mut self) -> Option<PendingBulk> {
+        if let Self::Unfinished(unfinished) = self { unfinished.offer.take() } else { None }
     }
 }
 
 /// A delivery that a receiver has taken. Unless it lands or is declined, dropping this puts it back.
-pub(crate) struct Claim<C: Deref<Target = Arc<Connection>>> {
+pub(crate) struct Taken<C: Deref<Target = Arc<Connection>>> {
     connection: C,
     source: Source,
     order: u64,
     body: Option<Body>,
 }
 
-impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
+impl<C: Deref<Target = Arc<Connection>>> Taken<C> {
     pub(super) fn new(connection: C, source: Source, delivery: Delivery) -> Self {
         Self { connection, source, order: delivery.order, body: Some(delivery.body) }
     }
@@ -132,11 +132,11 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
     /// Waits until the header and the frames' sizes are known.
     pub(super) async fn describe(&mut self) -> Result<()> {
         let (header, frames) = match &mut self.body {
-            None | Some(Body::Consignment(_)) => return Ok(()),
+            None | Some(Body::Unfinished(_)) => return Ok(()),
             Some(Body::Announcing(job)) => {
                 let announced = poll_fn(|cx| self.connection.poll_job(cx, job)).await;
                 self.body = None;
-                self.body = Some(Body::Consignment(announced?));
+                self.body = Some(Body::Unfinished(announced?));
                 return Ok(());
             }
             Some(Body::Message(message)) => {
@@ -150,7 +150,7 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
         };
         let (infos, slots) =
             frames.into_iter().map(|frame| (frame.info(), Slot::Frame(frame))).unzip();
-        let consignment = Consignment {
+        let unfinished = Unfinished {
             header,
             infos,
             slots,
@@ -159,23 +159,23 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
             moving: None,
             fills_buffers: false,
         };
-        self.body = Some(Body::Consignment(Box::new(consignment)));
+        self.body = Some(Body::Unfinished(Box::new(unfinished)));
         Ok(())
     }
 
     pub(crate) fn header(&self) -> &Message {
-        &self.consignment().header
+        &self.unfinished().header
     }
 
     pub(crate) fn infos(&self) -> &[FrameInfo] {
-        &self.consignment().infos
+        &self.unfinished().infos
     }
 
-    fn consignment(&self) -> &Consignment {
-        let Some(Body::Consignment(consignment)) = &self.body else {
+    fn unfinished(&self) -> &Unfinished {
+        let Some(Body::Unfinished(unfinished)) = &self.body else {
             unreachable!("it has been described")
         };
-        consignment
+        unfinished
     }
 
     pub(crate) fn check_target(&self, on_device: bool) -> Result<()> {
@@ -190,40 +190,40 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
 
     /// Brings each frame to its target; those past the end of `targets` go to the default.
     pub(crate) async fn land(self, targets: Vec<Target>) -> Result<Message> {
-        let Consignment { header, slots, .. } = *self.bring(targets).await?;
+        let Unfinished { header, slots, .. } = *self.bring(targets).await?;
         Ok(header.with_only(collect_small(slots.into_iter().map(Slot::into_frame))))
     }
 
-    pub(super) async fn bring(mut self, mut targets: Vec<Target>) -> Result<Box<Consignment>> {
+    pub(super) async fn bring(mut self, mut targets: Vec<Target>) -> Result<Box<Unfinished>> {
         self.describe().await?;
         let connection: &Arc<Connection> = &self.connection;
-        let Some(Body::Consignment(consignment)) = &mut self.body else {
+        let Some(Body::Unfinished(unfinished)) = &mut self.body else {
             unreachable!("it has been described")
         };
-        targets.resize(consignment.infos.len(), Target::Default);
+        targets.resize(unfinished.infos.len(), Target::Default);
         let wants_gpu = |(target, info): (&Target, &FrameInfo)| {
             connection.pool_for(target, *info) == Some(MemoryKind::Device)
         };
         if !connection.resources.has_device_pool()
-            && targets.iter().zip(&consignment.infos).any(wants_gpu)
+            && targets.iter().zip(&unfinished.infos).any(wants_gpu)
         {
             connection.resources.open_device_pool().await?;
         }
 
         // A failure to allocate leaves the delivery whole. A failure to transfer is the end of it.
         let mut arrived = Ok(());
-        if let Some(offer) = &consignment.offer {
-            let (transfer, landings) = connection.plan(offer, consignment, &targets)?;
+        if let Some(offer) = &unfinished.offer {
+            let (transfer, landings) = connection.plan(offer, unfinished, &targets)?;
             arrived = connection.with(|session, _| session.start_receiving());
             if arrived.is_ok() {
-                consignment.start(connection, transfer, landings, &mut targets);
+                unfinished.start(connection, transfer, landings, &mut targets);
             }
         }
-        if let Some(job) = &mut consignment.moving {
+        if let Some(job) = &mut unfinished.moving {
             let landed = poll_fn(|cx| connection.poll_job(cx, job)).await;
-            consignment.moving = None;
+            unfinished.moving = None;
             arrived = landed.map(|landed| {
-                landed.into_iter().for_each(|(index, slot)| consignment.slots[index] = slot)
+                landed.into_iter().for_each(|(index, slot)| unfinished.slots[index] = slot)
             });
         }
         if let Err(error) = arrived {
@@ -235,12 +235,12 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
         let unmet =
             targets.into_iter().enumerate().filter(|(_, target)| !matches!(target, Target::Met));
         for (index, target) in unmet {
-            let (slot, info) = (&consignment.slots[index], consignment.infos[index]);
+            let (slot, info) = (&unfinished.slots[index], unfinished.infos[index]);
             let copy = match (connection.pool_for(&target, info), target, slot) {
                 (Some(kind), _, Slot::Frame(frame)) if frame.kind() == kind => continue,
                 (Some(kind), ..) => connection.copy_to_pool(slot.clone(), kind).await?,
                 (None, Target::Buffer(area), _) => {
-                    Layout::copy(slot.clone().into_area(), Area::clone(&area)).await?;
+                    Layout::copy(slot.clone().into_area(), AnyBuffer::clone(&area)).await?;
                     Slot::Buffer(area)
                 }
                 (None, Target::Nowhere, _) => Slot::Absent,
@@ -248,19 +248,19 @@ impl<C: Deref<Target = Arc<Connection>>> Claim<C> {
             };
             copies.push((index, copy));
         }
-        copies.into_iter().for_each(|(index, copy)| consignment.slots[index] = copy);
-        let Some(Body::Consignment(consignment)) = self.body.take() else {
+        copies.into_iter().for_each(|(index, copy)| unfinished.slots[index] = copy);
+        let Some(Body::Unfinished(unfinished)) = self.body.take() else {
             unreachable!("it has been described")
         };
-        Ok(consignment)
+        Ok(unfinished)
     }
 }
 
-impl<C: Deref<Target = Arc<Connection>>> Drop for Claim<C> {
+impl<C: Deref<Target = Arc<Connection>>> Drop for Taken<C> {
     fn drop(&mut self) {
         let Some(mut body) = self.body.take() else { return };
-        if let Body::Consignment(consignment) = &mut body {
-            consignment.vacate(&self.connection);
+        if let Body::Unfinished(unfinished) = &mut body {
+            unfinished.vacate(&self.connection);
         }
         let delivery = Delivery { order: self.order, charge: 0, body };
         self.connection.with(|session, io| session.put_back(self.source, delivery, io.later));
@@ -271,10 +271,10 @@ impl<C: Deref<Target = Arc<Connection>>> Drop for Claim<C> {
 enum Landing {
     /// Pool memory, with each frame's index and range.
     Pool(Region, Vec<(usize, std::ops::Range<usize>)>),
-    Buffer(usize, Box<Area>),
+    Buffer(usize, Box<AnyBuffer>),
 }
 
-impl Consignment {
+impl Unfinished {
     fn start(
         &mut self,
         connection: &Arc<Connection>,
@@ -297,7 +297,7 @@ impl Consignment {
                 match landing {
                     Landing::Buffer(index, area) => landed.push((index, Slot::Buffer(area))),
                     Landing::Pool(region, frames) => {
-                        let whole = Area::from(region).into_frame();
+                        let whole = AnyBuffer::from(region).into_frame();
                         landed.extend(
                             frames
                                 .into_iter()
@@ -341,7 +341,7 @@ impl Consignment {
 }
 
 impl Slot {
-    fn into_area(self) -> Area {
+    fn into_area(self) -> AnyBuffer {
         match self {
             Self::Absent => Frame::default().into(),
             Self::Frame(frame) => frame.into(),
@@ -363,14 +363,14 @@ impl Connection {
     /// Allocates all that receiving `offer` needs.
     fn plan(
         &self,
-        offer: &Offer,
-        consignment: &Consignment,
+        offer: &PendingBulk,
+        unfinished: &Unfinished,
         targets: &[Target],
     ) -> Result<(Transfer, Vec<Landing>)> {
         let (mut runs, mut landings) = (Vec::new(), Vec::new());
         for segment in &offer.segments {
             let mut areas = SmallVec::<[_; 1]>::new();
-            let together = !consignment.separate
+            let together = !unfinished.separate
                 && segment
                     .frames
                     .iter()
@@ -378,19 +378,19 @@ impl Connection {
             if together {
                 let region = self.alloc(self.default_pool(segment.kind), segment.len)?;
                 let range = |&(index, offset): &(usize, usize)| {
-                    (index, offset..offset + consignment.infos[index].len())
+                    (index, offset..offset + unfinished.infos[index].len())
                 };
                 areas.push((0, region.clone().into()));
                 landings.push(Landing::Pool(region, segment.frames.iter().map(range).collect()));
             }
             for &(index, offset) in segment.frames.iter().filter(|_| !together) {
-                let info = consignment.infos[index];
+                let info = unfinished.infos[index];
                 if let Some(kind) = self.pool_for(&targets[index], info) {
                     let region = self.alloc(kind, info.len())?;
                     areas.push((offset, region.clone().into()));
                     landings.push(Landing::Pool(region, vec![(index, 0..info.len())]));
                 } else if let Target::Buffer(area) = &targets[index] {
-                    areas.push((offset, Area::clone(area)));
+                    areas.push((offset, AnyBuffer::clone(area)));
                     landings.push(Landing::Buffer(index, area.clone()));
                 }
             }
@@ -399,14 +399,14 @@ impl Connection {
         Ok((Transfer::new(self, Direction::Receive, offer.tag, runs, offer.bulk)?, landings))
     }
 
-    pub(super) fn decline(self: &Arc<Self>, offer: Offer) {
+    pub(super) fn decline(self: &Arc<Self>, offer: PendingBulk) {
         if self.with(|session, _| session.start_receiving()).is_ok() {
             self.receive_nothing(offer);
         }
     }
 
     /// Releases the sender of `offer`, which the session already counts as being received.
-    pub(super) fn receive_nothing(self: &Arc<Self>, offer: Offer) {
+    pub(super) fn receive_nothing(self: &Arc<Self>, offer: PendingBulk) {
         let nowhere =
             |segment: &Segment| Run::new(Layout::new(segment.len, []), segment.kind, offer.bulk);
         let runs = offer.segments.iter().map(nowhere).collect();
@@ -420,7 +420,7 @@ impl Connection {
 
     async fn copy_to_pool(&self, slot: Slot, kind: MemoryKind) -> Result<Slot> {
         let from = slot.into_area();
-        let to = Area::from(self.alloc(kind, from.len())?);
+        let to = AnyBuffer::from(self.alloc(kind, from.len())?);
         Layout::copy(from, to.clone()).await?;
         Ok(Slot::Frame(to.into_frame()))
     }

@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::delivery::Delivery;
-use super::wait::Line;
-use crate::ucp::Later;
+use super::wait::WaitQueue;
+use crate::ucp::Deferred;
 
 /// How many empty inboxes are kept for reuse, and the most room that each may have.
 const SPARES: usize = 8;
@@ -18,18 +18,18 @@ const SPARE_ROOM: usize = 64;
 #[derive(Default)]
 pub(super) struct Inbox {
     pub(super) deliveries: VecDeque<Delivery>,
-    pub(super) receivers: Line,
+    pub(super) receivers: WaitQueue,
 }
 
 impl Inbox {
     #[inline]
-    pub(super) fn push(&mut self, delivery: Delivery, later: &mut Later) {
+    pub(super) fn push(&mut self, delivery: Delivery, later: &mut Deferred) {
         self.deliveries.push_back(delivery);
         self.wake_last(later);
     }
 
     /// Returns a delivery to its place, ahead of all that arrived after it.
-    pub(super) fn put_back(&mut self, delivery: Delivery, later: &mut Later) {
+    pub(super) fn put_back(&mut self, delivery: Delivery, later: &mut Deferred) {
         let position = self.deliveries.partition_point(|other| other.order < delivery.order);
         self.deliveries.insert(position, delivery);
         self.wake_last(later);
@@ -37,7 +37,7 @@ impl Inbox {
 
     /// Wakes the last receiver that has a delivery, the only one whose luck can just have changed.
     #[inline]
-    pub(super) fn wake_last(&self, later: &mut Later) {
+    pub(super) fn wake_last(&self, later: &mut Deferred) {
         self.receivers.wake(self.deliveries.len().wrapping_sub(1), later);
     }
 }

@@ -40,14 +40,14 @@ mod wait;
 pub use route::{Transport, Transports};
 pub use stats::{EndpointStats, Traffic};
 
-pub(crate) use delivery::{Claim, Target};
+pub(crate) use delivery::{Taken, Target};
 pub(crate) use handshake::establish;
 pub(crate) use network::check_descriptors;
 pub(crate) use python::Framing;
 pub(crate) use resources::{Config, Resources};
 pub(crate) use send::Write;
 pub(crate) use sessions::Sessions;
-pub(crate) use wait::Ticket;
+pub(crate) use wait::WaitKey;
 
 use std::net::SocketAddr;
 use std::ops::Deref;
@@ -56,7 +56,7 @@ use std::sync::atomic::AtomicU32;
 
 use self::route::Route;
 use self::session::{Io, Session};
-use self::wait::Place;
+use self::wait::WaitFor;
 use crate::memory::Ledger;
 use crate::protocol::limits::Limits;
 use crate::ucp::{self, EndpointId, Status};
@@ -105,7 +105,7 @@ impl Connection {
     pub(crate) async fn close(&self) -> Result<()> {
         self.with(Session::close);
         // A success waits for the teardown, so that the process can exit at once.
-        self.wait(Place::State, |session, _, _| match &session.failure {
+        self.wait(WaitFor::State, |session, _, _| match &session.failure {
             Some(_) if session.delivered => session.torn_down.then_some(Ok(())),
             failure => failure.clone().map(Err),
         })
@@ -117,7 +117,7 @@ impl Connection {
     }
 
     pub(crate) async fn closed(&self) -> Error {
-        self.wait(Place::State, |session, _, _| session.failure.clone()).await
+        self.wait(WaitFor::State, |session, _, _| session.failure.clone()).await
     }
 
     /// Ends the connection, and returns its first reason for ending.

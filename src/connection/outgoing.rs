@@ -1,4 +1,4 @@
-//! Deciding how each frame of a parcel travels: in the record, as a loan, or as bulk data.
+//! Deciding how each frame of a descriptor travels: in the record, as a loan, or as bulk data.
 
 use std::sync::atomic::Ordering;
 
@@ -9,14 +9,14 @@ use super::transfer::{Direction, Run, Transfer};
 use super::{Connection, Peer};
 use crate::memory::{Layout, Loan};
 use crate::message::collect_small;
+use crate::protocol::descriptor::{self, Entry, FramePath, INLINE, Segment, Totals};
 use crate::protocol::direct::REPLY;
-use crate::protocol::parcel::{self, Entry, INLINE, Route, Segment, Totals};
 use crate::{Frame, MemoryKind, Result};
 
 /// Below this, a copy costs less than the receiver's cache misses on the sender's memory.
 const SMALLEST_LOAN: usize = 64 << 10;
 
-/// A parcel that is ready to be committed.
+/// A descriptor that is ready to be committed.
 #[derive(Default)]
 pub(super) struct Outgoing<'a> {
     pub(super) header: &'a [u8],
@@ -37,7 +37,7 @@ impl Connection {
             match frame.as_host().map(Bytes::len) {
                 Some(0) => {}
                 Some(len @ ..SMALLEST_LOAN) => {
-                    (copied, inline) = (copied + len, parcel::inline_offset(inline) + len)
+                    (copied, inline) = (copied + len, descriptor::inline_offset(inline) + len)
                 }
                 _ => all_small = false,
             }
@@ -46,7 +46,7 @@ impl Connection {
             let entry = |frame: &Frame| Entry {
                 len: frame.len(),
                 kind: MemoryKind::Host,
-                route: Route::Inline,
+                path: FramePath::Inline,
             };
             *entries = collect_small(frames.iter().map(entry));
             *totals = Totals { payload: copied, inline, ..Totals::default() };
@@ -55,14 +55,14 @@ impl Connection {
         let mut router = self.route.router(copied);
         *entries = collect_small(frames.iter().map(|frame| {
             let (len, kind) = (frame.len(), frame.kind());
-            let route = match self.lend(len, || frame.as_host().cloned()) {
+            let path = match self.lend(len, || frame.as_host().cloned()) {
                 Some(loan) => {
                     loans.push(loan);
-                    Route::Lent
+                    FramePath::Lent
                 }
                 None => router.route(len, kind),
             };
-            Entry { len, kind, route }
+            Entry { len, kind, path }
         }));
         *totals = entries.iter().fold(Totals::default(), |mut totals, &entry| {
             totals.add(entry);
@@ -82,21 +82,27 @@ impl Connection {
     /// Numbers the transfer, and settles in `bulk` how it travels.
     pub(super) fn prepare(
         &self,
-        bulk: &mut parcel::Bulk,
+        bulk: &mut descriptor::Bulk,
         entries: &[Entry],
         lay_out: impl Fn(&Segment) -> Layout,
     ) -> Result<Box<Transfer>> {
-        let segments = parcel::segments(entries.iter().copied());
+        let segments = descriptor::segments(entries.iter().copied());
         let layouts: SmallVec<[_; 1]> =
             segments.iter().map(|segment| (lay_out(segment), segment.kind)).collect();
         bulk.transfer = self.transfers.fetch_add(1, Ordering::Relaxed) & !REPLY;
         let Peer::Rust { id, version, .. } = self.peer else {
-            unreachable!("parcels go to Rust peers")
+            unreachable!("descriptors go to Rust peers")
         };
         self.route.suit(bulk, version, &layouts);
         let runs =
             layouts.into_iter().map(|(layout, kind)| Run::new(layout, kind, Some(*bulk))).collect();
-        Transfer::new(self, Direction::Send, parcel::bulk_tag(id, bulk.transfer), runs, Some(*bulk))
-            .map(Box::new)
+        Transfer::new(
+            self,
+            Direction::Send,
+            descriptor::bulk_tag(id, bulk.transfer),
+            runs,
+            Some(*bulk),
+        )
+        .map(Box::new)
     }
 }

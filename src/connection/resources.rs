@@ -77,8 +77,8 @@ pub(crate) struct Resources {
     pub(super) local_slots: Arc<Semaphore>,
     /// See [`Hello::host`](crate::protocol::hello::Hello::host).
     pub(super) host: u64,
-    /// See [`Hello::landmark`](crate::protocol::hello::Hello::landmark).
-    pub(super) landmark: u64,
+    /// See [`Hello::guard_page`](crate::protocol::hello::Hello::guard_page).
+    pub(super) guard_page: u64,
     pub(crate) host_pool: HostPool,
     pub(crate) shared_pool: HostPool,
     device_pool: OnceLock<DevicePool>,
@@ -111,8 +111,8 @@ impl Resources {
                 config.shared_memory_peers.min(Semaphore::MAX_PERMITS),
             )),
             host: shares.then(|| host_id(&settings).ok()).flatten().unwrap_or(0),
-            landmark: match shares && settings::allows_direct_copies(&settings) {
-                true => remote::landmark() as u64,
+            guard_page: match shares && settings::allows_direct_copies(&settings) {
+                true => remote::guard_page() as u64,
                 false => 0,
             },
             staging: Staging::default(),

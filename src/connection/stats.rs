@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::protocol::parcel::Totals;
+use crate::protocol::descriptor::Totals;
 
 /// What an [`Endpoint`](crate::Endpoint) has done so far, on all its channels and tags.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -9,12 +9,12 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
-use super::wait::Place;
+use super::wait::WaitFor;
 use super::{Connection, Engine, Sessions};
 use crate::memory::Ledger;
-use crate::protocol::parcel::bulk_tag;
+use crate::protocol::descriptor::bulk_tag;
 use crate::protocol::record::Record;
-use crate::ucp::{self, Destination, Muted, Status, Worker};
+use crate::ucp::{self, Destination, HeldHangUp, Status, Worker};
 use crate::{HostPool, error};
 
 /// How long UCX gets to close an endpoint, or a peer to acknowledge our last record.
@@ -28,7 +28,7 @@ pub(super) struct Links {
     /// Carries the data, if the peer is on this host.
     pub(super) local: Option<Local>,
     /// The endpoint that made the connection. Its socket reports a killed peer at once.
-    pub(super) lifeline: Link,
+    pub(super) control: Link,
 }
 
 pub(super) struct Local {
@@ -62,15 +62,15 @@ impl Drop for LocalWorker {
 pub(super) async fn supervise(
     connection: Arc<Connection>,
     links: Links,
-    muted: Option<Muted<Sessions>>,
+    muted: Option<HeldHangUp<Sessions>>,
 ) {
-    let data = links.local.as_ref().map_or(&links.lifeline, |local| &local.link);
+    let data = links.local.as_ref().map_or(&links.control, |local| &local.link);
     tokio::select! {
         () = connection.serve(data) => {}
-        status = links.lifeline.failed() => drop(connection.lose(status)),
+        status = links.control.failed() => drop(connection.lose(status)),
         status = data.failed() => drop(connection.lose(status)),
         () = connection.time_the_close() => {}
-        never = Muted::expire(muted) => match never {},
+        never = HeldHangUp::expire(muted) => match never {},
     }
     connection.tear_down(links).await;
 }
@@ -89,7 +89,7 @@ impl Connection {
     /// Runs until the connection has ended, in whatever way.
     async fn serve(self: &Arc<Self>, data: &Link) {
         loop {
-            let unwanted = self.wait(Place::State, |session, _, _| {
+            let unwanted = self.wait(WaitFor::State, |session, _, _| {
                 let closed = match &session.python {
                     Some(_) => session.sent_goodbye && session.sending + session.receiving == 0,
                     None => {
@@ -127,7 +127,7 @@ impl Connection {
     }
 
     async fn time_the_close(&self) {
-        self.wait(Place::State, |session, _, _| session.closing.then_some(())).await;
+        self.wait(WaitFor::State, |session, _, _| session.closing.then_some(())).await;
         let limit = self.resources.config.close_timeout;
         sleep(limit).await;
         self.fail(error!(
@@ -138,14 +138,14 @@ impl Connection {
         ));
     }
 
-    async fn tear_down(&self, Links { local, lifeline }: Links) {
-        let data = local.as_ref().map_or(&lifeline, |local| &local.link);
+    async fn tear_down(&self, Links { local, control }: Links) {
+        let data = local.as_ref().map_or(&control, |local| &local.link);
         let failure = self.closed().await;
         tracing::debug!(peer = %self.peer_addr, "{failure}");
 
         // With CUDA IPC the peer copies by itself, whatever becomes of our requests. So their memory
         // is held until it has closed its end, and is leaked if this task does not get that far.
-        let peer_is_there = lifeline.failure().is_none();
+        let peer_is_there = control.failure().is_none();
         let (exposed, warned) = self.with(|session, io| {
             let Some(worker) = &mut io.worker else { return Default::default() };
             let mut exposed = worker.take_exposed(Some(self.endpoint));
@@ -163,20 +163,20 @@ impl Connection {
         });
         if warned {
             tokio::select! {
-                _ = lifeline.failed() => {}
-                () = self.wait(Place::State, |session, _, _| session.got_abort.then_some(())) => {}
+                _ = control.failed() => {}
+                () = self.wait(WaitFor::State, |session, _, _| session.got_abort.then_some(())) => {}
             }
         }
 
         let closed = data.close();
         if let Some(Local { link, mut worker }) = local {
-            drop((link, lifeline));
+            drop((link, control));
             // Destroying the worker frees even the requests that UCX would never end.
             worker.engine.stop();
             let _ = (&mut worker.driver).await;
         } else {
             let _ = timeout(TEARDOWN_STEP, closed).await;
-            drop(lifeline);
+            drop(control);
         }
         if let Some(ledger) = &self.ledger {
             self.resources.shared_pool.close_ledger(ledger);

@@ -23,8 +23,8 @@ pub trait RecvBuffer: SendBuffer + Writable {}
 pub trait IntoFrame: SendBuffer {
     /// Freezes the buffer. The frame is ordered after the work now queued on its CUDA stream.
     fn into_frame(mut self) -> Frame {
-        let extent = self.extent();
-        Lease::new(self, extent).1.into_frame()
+        let location = self.location();
+        Lease::new(self, location).1.into_frame()
     }
 }
 
@@ -44,7 +44,7 @@ pub trait Readable: Send + Sized + 'static {
     fn byte_len(&self) -> Option<usize>;
 
     /// Where the memory is. For device memory this marks the stream's present position.
-    fn extent(&mut self) -> Extent;
+    fn location(&mut self) -> Location;
 }
 
 pub trait Writable: Readable {
@@ -52,15 +52,15 @@ pub trait Writable: Readable {
         None
     }
 
-    /// Like `extent`, but waits for readers too.
-    fn extent_mut(&mut self) -> Result<Extent> {
-        Ok(self.extent())
+    /// Like `location`, but waits for readers too.
+    fn location_mut(&mut self) -> Result<Location> {
+        Ok(self.location())
     }
 }
 
 /// Where a buffer's memory is, and the GPU work that must finish before it is touched.
 #[allow(missing_debug_implementations, reason = "not nameable outside the crate")]
-pub struct Extent {
+pub struct Location {
     pub(super) span: Span,
     pub(super) pages: Option<PageList>,
     pub(super) ready: Vec<Event>,
@@ -68,7 +68,7 @@ pub struct Extent {
     pub(super) in_use: Option<Keep>,
 }
 
-impl Extent {
+impl Location {
     pub(super) fn new(span: Span, ready: Vec<Event>) -> Self {
         Self { span, pages: None, ready, in_use: None }
     }
@@ -86,8 +86,8 @@ macro_rules! immutable {
                 Some(self.len())
             }
 
-            fn extent(&mut self) -> Extent {
-                Extent::new(Span::host(self.as_ptr(), self.len()), Vec::new())
+            fn location(&mut self) -> Location {
+                Location::new(Span::host(self.as_ptr(), self.len()), Vec::new())
             }
         }
 
@@ -114,8 +114,8 @@ macro_rules! mutable {
                 Some(self.len())
             }
 
-            fn extent(&mut self) -> Extent {
-                Extent::new(Span::host(self.as_mut_ptr(), self.len()), Vec::new())
+            fn location(&mut self) -> Location {
+                Location::new(Span::host(self.as_mut_ptr(), self.len()), Vec::new())
             }
         }
 
@@ -152,8 +152,8 @@ impl Readable for Bytes {
         Some(self.len())
     }
 
-    fn extent(&mut self) -> Extent {
-        Extent::new(Span::host(self.as_ptr(), self.len()), Vec::new())
+    fn location(&mut self) -> Location {
+        Location::new(Span::host(self.as_ptr(), self.len()), Vec::new())
     }
 }
 
@@ -180,10 +180,10 @@ impl Readable for Frame {
         Some(self.len())
     }
 
-    fn extent(&mut self) -> Extent {
+    fn location(&mut self) -> Location {
         match self {
-            Self::Host(bytes) => bytes.extent(),
-            Self::Device(frame) => frame.extent(),
+            Self::Host(bytes) => bytes.location(),
+            Self::Device(frame) => frame.location(),
         }
     }
 }

@@ -11,7 +11,7 @@ use super::buffer::{Readable, Writable};
 use super::cuda::Event;
 use super::region::Span;
 use super::{
-    Extent, Frame, IntoFrame, Keep, PoolOptions, PoolStats, RecvBuffer, Region, SendBuffer,
+    Frame, IntoFrame, Keep, Location, PoolOptions, PoolStats, RecvBuffer, Region, SendBuffer,
 };
 use crate::Result;
 
@@ -120,14 +120,14 @@ impl Readable for DeviceBuffer {
         Some(self.len())
     }
 
-    fn extent(&mut self) -> Extent {
-        self.0.extent()
+    fn location(&mut self) -> Location {
+        self.0.location()
     }
 }
 
 impl Writable for DeviceBuffer {
-    fn extent_mut(&mut self) -> Result<Extent> {
-        Ok(Extent::new(self.0.span(), self.0.pending(true)))
+    fn location_mut(&mut self) -> Result<Location> {
+        Ok(Location::new(self.0.span(), self.0.pending(true)))
     }
 }
 
@@ -154,8 +154,8 @@ pub struct DeviceFrame {
 /// An allocation, and the GPU work that may still use it.
 pub(super) struct Tracked {
     pub(super) device: Device,
-    /// See [`Span::direct`].
-    direct: bool,
+    /// See [`Span::in_place`].
+    in_place: bool,
     owner: Option<Keep>,
     pub(super) work: Mutex<Vec<Work>>,
 }
@@ -168,17 +168,17 @@ pub(super) struct Work {
 impl DeviceFrame {
     pub(super) fn new(device: Device, region: Region, ready: Vec<Event>) -> Self {
         let work = Mutex::new(ready.into_iter().map(|end| Work { end, writes: true }).collect());
-        let Span { address, len, direct, .. } = region.span;
+        let Span { address, len, in_place, .. } = region.span;
         Self {
             address,
             len,
-            memory: Arc::new(Tracked { device, direct, owner: Some(region.keep), work }),
+            memory: Arc::new(Tracked { device, in_place, owner: Some(region.keep), work }),
         }
     }
 
     pub(super) fn span(&self) -> Span {
-        let Tracked { device, direct, .. } = *self.memory;
-        Span { address: self.address, len: self.len, device: Some(device), direct }
+        let Tracked { device, in_place, .. } = *self.memory;
+        Span { address: self.address, len: self.len, device: Some(device), in_place }
     }
 
     /// The size in bytes.
@@ -228,8 +228,8 @@ impl Readable for DeviceFrame {
         Some(self.len())
     }
 
-    fn extent(&mut self) -> Extent {
-        Extent::new(self.span(), self.pending(false))
+    fn location(&mut self) -> Location {
+        Location::new(self.span(), self.pending(false))
     }
 }
 

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use super::buffer::{Readable, Writable};
 use super::cuda::Event;
 use super::region::Span;
-use super::{Device, Extent, IntoFrame, Keep, RecvBuffer, Region, SendBuffer};
+use super::{Device, IntoFrame, Keep, Location, RecvBuffer, Region, SendBuffer};
 use crate::Result;
 
 /// Host or device memory from another allocator, as a buffer. Clones name the same memory.
@@ -73,7 +73,10 @@ impl Foreign {
         owner: impl Send + 'static,
     ) -> Result<Self> {
         let device = Some(Device::open(ordinal)?);
-        Ok(Self::new(Span { address: start as usize, len, device, direct: false }, Box::new(owner)))
+        Ok(Self::new(
+            Span { address: start as usize, len, device, in_place: false },
+            Box::new(owner),
+        ))
     }
 
     fn new(span: Span, owner: Box<dyn Send>) -> Self {
@@ -155,9 +158,9 @@ impl Readable for Foreign {
         Some(self.len())
     }
 
-    fn extent(&mut self) -> Extent {
+    fn location(&mut self) -> Location {
         let mut span = self.memory.span;
-        span.direct |= !self.memory.registrations.lock().is_empty();
+        span.in_place |= !self.memory.registrations.lock().is_empty();
         let handle = std::ptr::with_exposed_provenance_mut;
         let ready = span.device.and_then(|device| match self.order {
             Order::Ready => None,
@@ -169,7 +172,7 @@ impl Readable for Foreign {
             },
         });
         let in_use: Keep = Arc::new(self.memory.uses.subscribe());
-        Extent { in_use: Some(in_use), ..Extent::new(span, ready.into_iter().collect()) }
+        Location { in_use: Some(in_use), ..Location::new(span, ready.into_iter().collect()) }
     }
 }
 

@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::cuda::{self, Event};
 use super::region::Span;
-use super::{Area, Device, DeviceFrame, Frame, Keep, Region};
+use super::{AnyBuffer, Device, DeviceFrame, Frame, Keep, Region};
 use crate::Result;
 
 /// The most that the CPU copies before it lets other tasks run.
@@ -29,12 +29,12 @@ fn as_one(keeps: Keeps) -> Keep {
 }
 
 /// Live host memory, as the addresses and lengths of an `iovec` array.
-pub(crate) struct List {
+pub(crate) struct IoVec {
     entries: SmallVec<[[usize; 2]; 1]>,
     _keep: Keep,
 }
 
-impl List {
+impl IoVec {
     /// `region` as a list of one entry, if it is on the host.
     pub(crate) fn of(region: &Region) -> Option<Self> {
         let Span { address, len, device: None, .. } = region.span else { return None };
@@ -55,7 +55,7 @@ pub(super) struct Move {
 
 impl Layout {
     /// Puts each area at its offset. They must be in order, and within `len`.
-    pub(crate) fn new(len: usize, areas: impl IntoIterator<Item = (usize, Area)>) -> Self {
+    pub(crate) fn new(len: usize, areas: impl IntoIterator<Item = (usize, AnyBuffer)>) -> Self {
         let areas = areas.into_iter();
         let mut pieces = SmallVec::with_capacity(areas.size_hint().0);
         let (mut ready, mut keeps) = (Vec::new(), Keeps::new());
@@ -109,7 +109,7 @@ impl Layout {
         Self { len, pieces, ready, keep: owner.clone() }
     }
 
-    pub(crate) fn whole(area: Area) -> Self {
+    pub(crate) fn whole(area: AnyBuffer) -> Self {
         Self::new(area.len(), [(0, area)])
     }
 
@@ -152,13 +152,13 @@ impl Layout {
     }
 
     /// `range` as one region, if it is one and UCX can move it as it lies.
-    pub(crate) fn direct(&self, range: Range<usize>) -> Option<Region> {
+    pub(crate) fn in_place(&self, range: Range<usize>) -> Option<Region> {
         let (_, span) = self.within(range.clone()).next()?;
-        (span.len == range.len() && span.direct).then(|| Region { span, keep: self.keep.clone() })
+        (span.len == range.len() && span.in_place).then(|| Region { span, keep: self.keep.clone() })
     }
 
     /// `range`, which is all on the host, as a list for UCX to gather. Padding reads as zeros.
-    pub(crate) fn list(&self, range: Range<usize>) -> List {
+    pub(crate) fn list(&self, range: Range<usize>) -> IoVec {
         static ZEROS: [u8; 256] = [0; 256];
         let (mut entries, mut end) = (SmallVec::new(), 0);
         for (offset, span) in
@@ -172,7 +172,7 @@ impl Layout {
             );
             end = offset + span.len;
         }
-        List { entries, _keep: self.keep.clone() }
+        IoVec { entries, _keep: self.keep.clone() }
     }
 
     /// Copies `range` to the start of `into`. On the host, holes become zeros.
@@ -198,7 +198,7 @@ impl Layout {
     }
 
     /// Copies `from` into `to`, which is as long, whatever their kinds.
-    pub(crate) async fn copy(from: Area, to: Area) -> Result<()> {
+    pub(crate) async fn copy(from: AnyBuffer, to: AnyBuffer) -> Result<()> {
         let on_gpu = from.device().is_some() && to.device().is_some();
         let (from, to) = (Self::whole(from), Self::whole(to));
         from.ready().await?;

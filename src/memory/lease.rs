@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Area, Device, Extent, Keep, Region};
+use super::{AnyBuffer, Device, Keep, Location, Region};
 use crate::{BufferError, Result, error};
 
 /// A claim on a buffer that was given to [`Incoming::place_into`](crate::Incoming::place_into).
@@ -21,16 +21,16 @@ struct Held<B> {
 }
 
 impl<B: Send + 'static> Lease<B> {
-    /// `extent` must be that of `buffer`, with no use of the buffer since.
-    pub(crate) fn new(buffer: B, extent: Extent) -> (Self, Area) {
-        let Extent { span, pages, ready, in_use } = extent;
+    /// `location` must be that of `buffer`, with no use of the buffer since.
+    pub(crate) fn new(buffer: B, location: Location) -> (Self, AnyBuffer) {
+        let Location { span, pages, ready, in_use } = location;
         let buffer = Mutex::new(Some(buffer));
         let held = Arc::new(Held { buffer, device: span.device, _in_use: in_use });
         let region = Region { span, keep: held.clone() };
-        (Self(held), Area { region, pages, ready })
+        (Self(held), AnyBuffer { region, pages, ready })
     }
 
-    /// Ends an operation that has let go of its [`Area`].
+    /// Ends an operation that has let go of its [`AnyBuffer`].
     pub(crate) fn finish<T>(self, outcome: Result<T>) -> Result<(B, T), BufferError<B>> {
         match (outcome, self.into_inner()) {
             (Ok(value), Ok(buffer)) => Ok((buffer, value)),

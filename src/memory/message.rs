@@ -7,8 +7,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use smallvec::{Array, SmallVec};
 
-use crate::memory::{Area, Layout};
-use crate::protocol::parcel::Segment;
+use crate::memory::{AnyBuffer, Layout};
+use crate::protocol::descriptor::Segment;
 use crate::{Frame, IntoFrame, Result, error};
 
 pub(crate) const DEFAULT_DEPTH: usize = 128;
@@ -144,8 +144,8 @@ impl Message {
         Layout::of_frames(segment.len, &self.0, |parts| &parts.frames, &segment.frames)
     }
 
-    pub(crate) fn area(&self, index: usize) -> Area {
-        Area::of_frame(&self.0, |parts| &parts.frames[index])
+    pub(crate) fn area(&self, index: usize) -> AnyBuffer {
+        AnyBuffer::of_frame(&self.0, |parts| &parts.frames[index])
     }
 }
 

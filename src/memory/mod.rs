@@ -38,13 +38,13 @@ pub use lease::Lease;
 pub use options::{PoolOptions, Size, parse_size};
 pub use subset::{Pages, Slice};
 
-pub(crate) use buffer::Extent;
+pub(crate) use buffer::Location;
 pub(crate) use cuda::bind_thread;
 pub(crate) use device::Device;
-pub(crate) use gate::Exposure;
+pub(crate) use gate::GateGuard;
 pub(crate) use host::{HOST_ALIGN, aligned_buffer, aligned_copy};
-pub(crate) use layout::{Layout, List};
+pub(crate) use layout::{IoVec, Layout};
 pub(crate) use loan::{Borrower, FileId, Ledger, Loan};
-pub(crate) use region::{Area, Keep, Region};
-pub(crate) use remote::{Remote, Stretch};
+pub(crate) use region::{AnyBuffer, Keep, Region};
+pub(crate) use remote::{MapEntry, Remote};
 pub(crate) use staging::{Stage, Staging};

@@ -22,12 +22,12 @@ pub(crate) struct Span {
     pub(super) len: usize,
     pub(super) device: Option<Device>,
     /// UCX moves this memory at full speed, so it needs no staging.
-    pub(super) direct: bool,
+    pub(super) in_place: bool,
 }
 
 impl Span {
     pub(super) fn host(start: *const u8, len: usize) -> Self {
-        Self { address: start.expose_provenance(), len, device: None, direct: true }
+        Self { address: start.expose_provenance(), len, device: None, in_place: true }
     }
 
     pub(super) fn slice(self, range: Range<usize>) -> Self {
@@ -88,13 +88,13 @@ impl Region {
 
 /// A buffer as a transfer sees it: a region or some pages of one, and the GPU work to wait for.
 #[derive(Clone)]
-pub(crate) struct Area {
+pub(crate) struct AnyBuffer {
     pub(super) region: Region,
     pub(super) pages: Option<PageList>,
     pub(super) ready: Vec<Event>,
 }
 
-impl Area {
+impl AnyBuffer {
     /// The frame that `pick` finds in `owner`.
     pub(crate) fn of_frame<T: Send + Sync + 'static>(
         owner: &Arc<T>,
@@ -180,13 +180,13 @@ impl From<Vec<u8>> for Region {
     }
 }
 
-impl From<Region> for Area {
+impl From<Region> for AnyBuffer {
     fn from(region: Region) -> Self {
         Self { region, pages: None, ready: Vec::new() }
     }
 }
 
-impl From<Frame> for Area {
+impl From<Frame> for AnyBuffer {
     fn from(frame: Frame) -> Self {
         Self::of_frame(&Arc::new(frame), |frame| frame)
     }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::buffer::{Readable, Writable};
 use super::region::PageList;
-use super::{Extent, IntoFrame, RecvBuffer, SendBuffer};
+use super::{IntoFrame, Location, RecvBuffer, SendBuffer};
 use crate::{BufferError, Result, error};
 
 /// A byte range of a buffer, to send from or receive into.
@@ -35,8 +35,8 @@ impl<B: SendBuffer> Slice<B> {
         self.buffer
     }
 
-    fn narrow(&self, extent: Extent) -> Extent {
-        Extent { span: extent.span.slice(self.range.clone()), ..extent }
+    fn narrow(&self, location: Location) -> Location {
+        Location { span: location.span.slice(self.range.clone()), ..location }
     }
 }
 
@@ -53,8 +53,8 @@ impl<B: SendBuffer> Readable for Slice<B> {
         Some(self.range.len())
     }
 
-    fn extent(&mut self) -> Extent {
-        let whole = self.buffer.extent();
+    fn location(&mut self) -> Location {
+        let whole = self.buffer.location();
         self.narrow(whole)
     }
 }
@@ -64,8 +64,8 @@ impl<B: RecvBuffer> Writable for Slice<B> {
         Some(&mut self.buffer.host_mut()?[self.range.clone()])
     }
 
-    fn extent_mut(&mut self) -> Result<Extent> {
-        let whole = self.buffer.extent_mut()?;
+    fn location_mut(&mut self) -> Result<Location> {
+        let whole = self.buffer.location_mut()?;
         Ok(self.narrow(whole))
     }
 }
@@ -110,15 +110,15 @@ impl<B: SendBuffer> Readable for Pages<B> {
         None
     }
 
-    fn extent(&mut self) -> Extent {
-        Extent { pages: Some(self.pages.clone()), ..self.buffer.extent() }
+    fn location(&mut self) -> Location {
+        Location { pages: Some(self.pages.clone()), ..self.buffer.location() }
     }
 }
 
 impl<B: RecvBuffer> Writable for Pages<B> {
-    fn extent_mut(&mut self) -> Result<Extent> {
+    fn location_mut(&mut self) -> Result<Location> {
         check_disjoint(&self.pages)?;
-        Ok(Extent { pages: Some(self.pages.clone()), ..self.buffer.extent_mut()? })
+        Ok(Location { pages: Some(self.pages.clone()), ..self.buffer.location_mut()? })
     }
 }
 

@@ -1,6 +1,6 @@
 //! A worker under its lock, progressed by whoever is waiting on it.
 //!
-//! No waker and no user's destructor runs under the lock: they are put off in [`Later`] until the
+//! No waker and no user's destructor runs under the lock: they are put off in [`Deferred`] until the
 //! [`Guard`] is dropped. Operations of several steps are futures that the engine owns, [`Job`]s, so
 //! they finish whatever becomes of the task that started them.
 
@@ -30,13 +30,13 @@ const MOST_MISSES: u32 = 6;
 
 /// The state that shares a worker's lock, and takes its records.
 pub(crate) trait Dispatch: Default + Send + 'static {
-    fn record(&mut self, record: &[u8], later: &mut Later);
+    fn record(&mut self, record: &[u8], later: &mut Deferred);
     /// Runs after each turn in which something happened.
-    fn after_progress(&mut self, worker: &mut Worker, later: &mut Later);
+    fn after_progress(&mut self, worker: &mut Worker, later: &mut Deferred);
     /// Whether a task is asleep until something arrives.
     fn is_awaited(&self) -> bool;
     /// The worker has gone.
-    fn stopped(&mut self, later: &mut Later);
+    fn stopped(&mut self, later: &mut Deferred);
 }
 
 pub(crate) struct Engine<D> {
@@ -50,7 +50,7 @@ pub(crate) struct Engine<D> {
 pub(crate) struct Core<D> {
     pub(crate) worker: Option<Worker>,
     pub(crate) state: D,
-    pub(crate) later: Later,
+    pub(crate) later: Deferred,
     pub(super) jobs: VecDeque<Runnable>,
     pub(super) driver: Mode,
     /// A task is progressing the worker, and will call the driver when it stops.
@@ -69,12 +69,12 @@ pub(crate) struct Core<D> {
 
 /// What is put off until the lock is released.
 #[derive(Default)]
-pub(crate) struct Later {
+pub(crate) struct Deferred {
     wakers: Vec<Waker>,
     garbage: Vec<Box<dyn Send>>,
 }
 
-impl Later {
+impl Deferred {
     pub(crate) fn wake(&mut self, waker: &Waker) {
         self.wakers.push(waker.clone());
     }
@@ -91,7 +91,7 @@ impl Later {
 
 /// How a wait begins.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Patience {
+pub(crate) enum WaitMode {
     /// Progress the worker for the spin time: the answer is likely to come sooner than a wake-up.
     Spin,
     /// Take one turn, because the answer may depend on another task of this thread.
@@ -129,7 +129,7 @@ impl<D: Dispatch> Engine<D> {
         let core = Mutex::new(Core {
             worker: Some(worker),
             state: D::default(),
-            later: Later::default(),
+            later: Deferred::default(),
             jobs: VecDeque::new(),
             driver: Mode::Running,
             spinning: false,
@@ -168,12 +168,12 @@ impl<D: Dispatch> Engine<D> {
     pub(crate) fn poll_until<T>(
         &self,
         cx: &mut Context<'_>,
-        patience: Patience,
+        mode: WaitMode,
         mut check: impl FnMut(&mut Core<D>, Option<&Waker>) -> Option<T>,
     ) -> Poll<T> {
         let mut core = self.lock();
         let mut phase =
-            if patience == Patience::Sleep || core.spinning { Phase::Asleep } else { Phase::Fresh };
+            if mode == WaitMode::Sleep || core.spinning { Phase::Asleep } else { Phase::Fresh };
         loop {
             let value = check(&mut core, matches!(phase, Phase::Asleep).then_some(cx.waker()));
             match (value, &phase) {
@@ -186,7 +186,7 @@ impl<D: Dispatch> Engine<D> {
                 }
                 (Some(value), _) => return Poll::Ready(value),
                 (None, Phase::Asleep) => return Poll::Pending,
-                (None, _) => core = self.wait_a_little(core, patience, &mut phase),
+                (None, _) => core = self.wait_a_little(core, mode, &mut phase),
             }
         }
     }
@@ -195,11 +195,11 @@ impl<D: Dispatch> Engine<D> {
     fn wait_a_little<'a>(
         &'a self,
         mut core: Guard<'a, D>,
-        patience: Patience,
+        mode: WaitMode,
         phase: &mut Phase,
     ) -> Guard<'a, D> {
         let Phase::Turning { spins, busy, clock } = phase else {
-            let spins = patience == Patience::Spin && core.skips == 0 && !self.spin.is_zero();
+            let spins = mode == WaitMode::Spin && core.skips == 0 && !self.spin.is_zero();
             core.skips = core.skips.saturating_sub(1);
             core.spinning = true;
             let busy = if spins { core.burst() } else { core.turn() };
@@ -285,7 +285,7 @@ impl<D: Dispatch> Engine<D> {
         let task = job.0.as_mut().expect("only `drop` takes the task");
         pace::took_a_while(cx.waker());
         if !task.is_finished() {
-            let _ = self.poll_until(cx, Patience::Spin, |_, _| task.is_finished().then_some(()));
+            let _ = self.poll_until(cx, WaitMode::Spin, |_, _| task.is_finished().then_some(()));
         }
         Pin::new(task).poll(cx)
     }

@@ -13,7 +13,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use ucx_sys as sys;
 
-use super::sockets::Found;
+use super::sockets::UcxSocket;
 use super::{Dispatch, Engine};
 
 /// A hang-up is held back for this many pauses, in case the data socket stays open. They are many and
@@ -22,15 +22,15 @@ const PAUSES: u32 = 100;
 const PAUSE: Duration = Duration::from_millis(10);
 
 /// Keeps a peer's hang-up from UCX until it is dropped.
-pub(crate) struct Muted<D: Dispatch> {
+pub(crate) struct HeldHangUp<D: Dispatch> {
     engine: Arc<Engine<D>>,
-    socket: AsyncFd<Found>,
+    socket: AsyncFd<UcxSocket>,
 }
 
-impl<D: Dispatch> Muted<D> {
+impl<D: Dispatch> HeldHangUp<D> {
     /// `socket` made a connection of `engine`'s whose data goes by TCP.
-    pub(crate) fn new(engine: &Arc<Engine<D>>, socket: Found) -> io::Result<Self> {
-        // SAFETY: the descriptor is the duplicate that `Found` owns, and so stays open, and the same.
+    pub(crate) fn new(engine: &Arc<Engine<D>>, socket: UcxSocket) -> io::Result<Self> {
+        // SAFETY: the descriptor is the duplicate that `UcxSocket` owns, and so stays open, and the same.
         let socket = unsafe { AsyncFd::register_with_interest(socket, Interest::READABLE) }?;
         let muted = Self { engine: engine.clone(), socket };
         muted.listen_for(0);
@@ -61,7 +61,7 @@ impl<D: Dispatch> Muted<D> {
     }
 }
 
-impl<D: Dispatch> Drop for Muted<D> {
+impl<D: Dispatch> Drop for HeldHangUp<D> {
     fn drop(&mut self) {
         self.listen_for(sys::UCS_EVENT_SET_EVREAD as _);
     }

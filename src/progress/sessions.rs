@@ -5,7 +5,7 @@ use slab::Slab;
 
 use super::session::{Io, Session};
 use crate::protocol::record::Prefix;
-use crate::ucp::{Core, Dispatch, Later, Worker};
+use crate::ucp::{Core, Deferred, Dispatch, Worker};
 
 #[derive(Default)]
 pub(crate) struct Sessions {
@@ -70,7 +70,7 @@ impl Sessions {
 
 impl Dispatch for Sessions {
     #[inline]
-    fn record(&mut self, bytes: &[u8], later: &mut Later) {
+    fn record(&mut self, bytes: &[u8], later: &mut Deferred) {
         // What names no session is left over from a closed one, or is not ours.
         let Ok((prefix, record)) = Prefix::decode(bytes) else { return };
         let key = match self.latest {
@@ -88,7 +88,7 @@ impl Dispatch for Sessions {
     }
 
     #[inline]
-    fn after_progress(&mut self, worker: &mut Worker, later: &mut Later) {
+    fn after_progress(&mut self, worker: &mut Worker, later: &mut Deferred) {
         while let Some(key) = self.replying.pop() {
             if let Some(session) = self.all.get_mut(key) {
                 session.outbox.flush(Some(worker));
@@ -103,7 +103,7 @@ impl Dispatch for Sessions {
         self.sleepers > 0
     }
 
-    fn stopped(&mut self, later: &mut Later) {
+    fn stopped(&mut self, later: &mut Deferred) {
         for (_, session) in &mut self.all {
             session.torn_down = true;
             session.fail(super::shutdown(), later);

@@ -1,7 +1,7 @@
-//! Flow control. A record is charged to its lane and to the connection until it has been received.
+//! Flow control. A record is charged to its flow and to the connection until it has been received.
 //!
-//! A lane with nothing unread may always send one record. So a record larger than the window still
-//! goes, and stalled lanes that fill the connection's share cannot stop the others.
+//! A flow with nothing unread may always send one record. So a record larger than the window still
+//! goes, and stalled flows that fill the connection's share cannot stop the others.
 
 use super::Malformed;
 use super::limits::Limits;
@@ -19,7 +19,7 @@ pub fn charge(bytes: usize, frames: usize, has_bulk: bool) -> usize {
     PER_RECORD + bytes + frames * PER_FRAME + usize::from(has_bulk) * PER_TRANSFER
 }
 
-/// One lane's account, in both directions.
+/// One flow's account, in both directions.
 #[derive(Debug, Default)]
 pub struct Window {
     /// Sent, and not credited back.
@@ -39,7 +39,7 @@ pub struct Window {
 pub struct Refusal {
     /// Credit might never come unless the peer is told.
     pub tell_peer: bool,
-    /// The connection's credit is short, and any lane's may make up for it.
+    /// The connection's credit is short, and any flow's may make up for it.
     pub crowded: bool,
 }
 
@@ -57,25 +57,25 @@ impl Credits {
     }
 
     #[inline]
-    pub fn spend(&mut self, lane: &mut Window, charge: usize) -> Result<(), Refusal> {
+    pub fn spend(&mut self, flow: &mut Window, charge: usize) -> Result<(), Refusal> {
         let crowded = self.total.sent + charge > self.theirs.unread;
-        if lane.sent > 0 && (crowded || lane.sent + charge > self.theirs.window) {
+        if flow.sent > 0 && (crowded || flow.sent + charge > self.theirs.window) {
             // The peer holds back less than a quarter of the window, which only these can need.
             let stuck = crowded || charge > self.theirs.window / 2;
             return Err(Refusal {
                 crowded,
-                tell_peer: stuck && !std::mem::replace(&mut lane.asked, true),
+                tell_peer: stuck && !std::mem::replace(&mut flow.asked, true),
             });
         }
-        lane.sent += charge;
+        flow.sent += charge;
         self.total.sent += charge;
         Ok(())
     }
 
-    /// `lane` is `None` if its channel has gone.
+    /// `flow` is `None` if its channel has gone.
     pub fn refund(
         &mut self,
-        lane: Option<&mut Window>,
+        flow: Option<&mut Window>,
         window: u64,
         connection: u64,
     ) -> Result<(), Malformed> {
@@ -85,16 +85,16 @@ impl Credits {
             account.asked = false;
             Ok(())
         };
-        lane.map_or(Ok(()), |lane| subtract(lane, window))?;
+        flow.map_or(Ok(()), |flow| subtract(flow, window))?;
         subtract(&mut self.total, connection)
     }
 
     #[inline]
-    pub fn arrived(&mut self, lane: &mut Window, charge: usize) -> Result<(), Malformed> {
-        let was_empty = lane.arrived == 0;
-        lane.arrived += charge;
+    pub fn arrived(&mut self, flow: &mut Window, charge: usize) -> Result<(), Malformed> {
+        let was_empty = flow.arrived == 0;
+        flow.arrived += charge;
         self.total.arrived += charge;
-        if !was_empty && (lane.arrived > self.ours.window || self.total.arrived > self.ours.unread)
+        if !was_empty && (flow.arrived > self.ours.window || self.total.arrived > self.ours.unread)
         {
             return Err(Malformed("it sent more than its credit"));
         }
@@ -102,28 +102,28 @@ impl Credits {
     }
 
     /// Notes that the peer is blocked. Returns the credit to send, as [`read`](Self::read) does.
-    pub fn blocked(&mut self, lane: &mut Window) -> Option<(u64, u64)> {
-        lane.urgent = true;
-        self.read(lane, 0)
+    pub fn blocked(&mut self, flow: &mut Window) -> Option<(u64, u64)> {
+        flow.urgent = true;
+        self.read(flow, 0)
     }
 
-    /// Notes that a record was received. Returns the credit to send, if it is time to: the lane's,
+    /// Notes that a record was received. Returns the credit to send, if it is time to: the flow's,
     /// and the connection's.
     #[inline]
-    pub fn read(&mut self, lane: &mut Window, charge: usize) -> Option<(u64, u64)> {
-        lane.read += charge;
+    pub fn read(&mut self, flow: &mut Window, charge: usize) -> Option<(u64, u64)> {
+        flow.read += charge;
         self.total.read += charge;
-        let due = lane.read >= self.ours.window / 4
+        let due = flow.read >= self.ours.window / 4
             || self.total.read >= self.ours.unread / 4
-            || (lane.urgent && lane.read == lane.arrived);
+            || (flow.urgent && flow.read == flow.arrived);
         if !due {
             return None;
         }
-        lane.urgent = false;
+        flow.urgent = false;
         let pay = |account: &mut Window| {
             account.arrived -= account.read;
             std::mem::take(&mut account.read) as u64
         };
-        Some((pay(lane), pay(&mut self.total)))
+        Some((pay(flow), pay(&mut self.total)))
     }
 }

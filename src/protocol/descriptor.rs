@@ -1,10 +1,10 @@
-//! Parcels: a message's header, its frames' sizes and kinds, and how each frame travels.
+//! Message descriptors: a message's header, its frames' sizes and kinds, and how each frame travels.
 
 use bytes::{Buf, BufMut};
 
 use super::direct::Direct;
 use super::limits::LARGEST_MESSAGE;
-use super::{FileId, LoanNote, Malformed, size, take};
+use super::{FileId, LoanId, Malformed, size, take};
 use crate::{FrameInfo, MemoryKind};
 
 /// The most host payload that travels in a record, and so without waiting for the receiver.
@@ -28,7 +28,7 @@ pub fn alignment(kind: MemoryKind) -> usize {
 
 /// How a frame travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub enum FramePath {
     /// In the record.
     Inline = 0,
     /// It stays in the sender's shared memory.
@@ -45,7 +45,7 @@ pub enum Route {
 pub struct Entry {
     pub len: usize,
     pub kind: MemoryKind,
-    pub route: Route,
+    pub path: FramePath,
 }
 
 impl Entry {
@@ -55,7 +55,7 @@ impl Entry {
     }
 }
 
-/// Sums over a parcel's entries. They saturate.
+/// Sums over a descriptor's entries. They saturate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
     /// The bytes in all frames, in those on a device, and in those that are lent.
@@ -73,27 +73,27 @@ impl Totals {
     pub fn of(frames: &[FrameInfo]) -> Self {
         let mut totals = Self::default();
         for frame in frames {
-            totals.add(Entry { len: frame.len(), kind: frame.kind(), route: Route::Alone });
+            totals.add(Entry { len: frame.len(), kind: frame.kind(), path: FramePath::Alone });
         }
         totals
     }
 
     #[inline(always)]
-    pub fn add(&mut self, Entry { len, kind, route }: Entry) {
+    pub fn add(&mut self, Entry { len, kind, path }: Entry) {
         self.payload = self.payload.saturating_add(len);
         if kind == MemoryKind::Device {
             (self.has_device, self.on_device) = (true, self.on_device.saturating_add(len));
         }
-        match route {
-            Route::Inline if len == 0 => {}
-            Route::Inline => self.inline = inline_offset(self.inline) + len,
-            Route::Lent => self.lent = self.lent.saturating_add(len),
-            Route::Alone | Route::NewPack | Route::Packed => self.has_bulk = true,
+        match path {
+            FramePath::Inline if len == 0 => {}
+            FramePath::Inline => self.inline = inline_offset(self.inline) + len,
+            FramePath::Lent => self.lent = self.lent.saturating_add(len),
+            FramePath::Alone | FramePath::NewPack | FramePath::Packed => self.has_bulk = true,
         }
     }
 }
 
-/// How a parcel's bulk data is cut up and moved.
+/// How a descriptor's bulk data is cut up and moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bulk {
     /// The lower half of its UCX tag.
@@ -109,9 +109,9 @@ pub struct Bulk {
     pub direct: Option<Direct>,
 }
 
-/// A parcel whose parts are known to agree with each other.
+/// A descriptor whose parts are known to agree with each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Parcel<'a> {
+pub struct MessageDescriptor<'a> {
     pub bulk: Bulk,
     table: &'a [[u8; 8]],
     notes: &'a [[u8; NOTE_LEN]],
@@ -121,13 +121,13 @@ pub struct Parcel<'a> {
     pub totals: Totals,
 }
 
-impl<'a> Parcel<'a> {
-    /// Appends a parcel, and returns the length of its inline frames. `inline` gives those.
+impl<'a> MessageDescriptor<'a> {
+    /// Appends a descriptor, and returns the length of its inline frames. `inline` gives those.
     pub fn encode<'b>(
         out: &mut Vec<u8>,
         bulk: Bulk,
         entries: &[Entry],
-        notes: impl Iterator<Item = LoanNote>,
+        notes: impl Iterator<Item = LoanId>,
         header: &[u8],
         inline: impl Iterator<Item = &'b [u8]>,
     ) -> usize {
@@ -142,7 +142,7 @@ impl<'a> Parcel<'a> {
         out.resize(table + 8 * entries.len(), 0);
         for (word, entry) in out[table..].as_chunks_mut().0.iter_mut().zip(entries) {
             let kind = if entry.kind == MemoryKind::Host { 0 } else { DEVICE };
-            *word = ((entry.len as u64) << 8 | kind | entry.route as u64).to_le_bytes();
+            *word = ((entry.len as u64) << 8 | kind | entry.path as u64).to_le_bytes();
         }
         for note in notes {
             out.put_u32_le(note.slot);
@@ -178,27 +178,27 @@ impl<'a> Parcel<'a> {
         let (mut totals, mut loans, mut packs) = (Totals::default(), 0, [false; 2]);
         for word in table {
             // Most frames of a long table are small and on the host.
-            if word[0] == Route::Inline as u8
+            if word[0] == FramePath::Inline as u8
                 && let len @ 1..=INLINE = size(u64::from_le_bytes(*word) >> 8)
             {
                 totals.payload += len;
                 totals.inline = inline_offset(totals.inline) + len;
                 continue;
             }
-            let entry = entry(word).ok_or(Malformed("a frame's route is unknown"))?;
+            let entry = entry(word).ok_or(Malformed("a frame's path is unknown"))?;
             totals.add(entry);
             let pack = &mut packs[usize::from(entry.kind == MemoryKind::Device)];
-            match (entry.route, entry.kind, entry.len) {
+            match (entry.path, entry.kind, entry.len) {
                 _ if totals.payload > LARGEST_MESSAGE => {
                     return Err(Malformed("a message is too large"));
                 }
-                (Route::Inline, MemoryKind::Host, _)
-                | (Route::Inline, _, 0)
-                | (Route::Alone, _, 1..) => {}
-                (Route::Lent, MemoryKind::Host, _) => loans += 1,
-                (Route::NewPack, _, 1..) => *pack = true,
-                (Route::Packed, _, 1..) if *pack => {}
-                _ => return Err(Malformed("a frame cannot take its route")),
+                (FramePath::Inline, MemoryKind::Host, _)
+                | (FramePath::Inline, _, 0)
+                | (FramePath::Alone, _, 1..) => {}
+                (FramePath::Lent, MemoryKind::Host, _) => loans += 1,
+                (FramePath::NewPack, _, 1..) => *pack = true,
+                (FramePath::Packed, _, 1..) if *pack => {}
+                _ => return Err(Malformed("a frame cannot take its path")),
             }
         }
         if totals.payload > LARGEST_MESSAGE {
@@ -206,7 +206,7 @@ impl<'a> Parcel<'a> {
         }
         let notes = take(&mut bytes, loans * NOTE_LEN)?.as_chunks().0;
         if bytes.len() != header_len + totals.inline {
-            return Err(Malformed("a parcel's contents do not match its table"));
+            return Err(Malformed("a descriptor's contents do not match its table"));
         }
         Ok(Self { bulk, table, notes, contents: bytes, header_len, totals })
     }
@@ -217,12 +217,12 @@ impl<'a> Parcel<'a> {
     }
 
     /// One for each lent frame, in order.
-    pub fn notes(&self) -> impl Iterator<Item = LoanNote> + use<'a> {
+    pub fn notes(&self) -> impl Iterator<Item = LoanId> + use<'a> {
         self.notes.iter().map(|note| {
             let mut note = &note[..];
             let slot = note.get_u32_le();
             let slab = FileId { descriptor: note.get_u32_le(), inode: note.get_u64_le() };
-            LoanNote { slot, slab, offset: size(note.get_u64_le()) }
+            LoanId { slot, slab, offset: size(note.get_u64_le()) }
         })
     }
 }
@@ -231,15 +231,15 @@ impl<'a> Parcel<'a> {
 fn entry(word: &[u8; 8]) -> Option<Entry> {
     let word = u64::from_le_bytes(*word);
     let kind = if word & DEVICE == 0 { MemoryKind::Host } else { MemoryKind::Device };
-    let route = match word & 0x7f {
-        0 => Route::Inline,
-        1 => Route::Lent,
-        2 => Route::Alone,
-        3 => Route::NewPack,
-        4 => Route::Packed,
+    let path = match word & 0x7f {
+        0 => FramePath::Inline,
+        1 => FramePath::Lent,
+        2 => FramePath::Alone,
+        3 => FramePath::NewPack,
+        4 => FramePath::Packed,
         _ => return None,
     };
-    Some(Entry { len: size(word >> 8), kind, route })
+    Some(Entry { len: size(word >> 8), kind, path })
 }
 
 /// The UCX tag of a transfer to the side whose id for the connection is `connection`.
@@ -268,7 +268,7 @@ pub struct Packing {
     pub up_to: usize,
 }
 
-/// Chooses the route of each frame that is not lent.
+/// Chooses the path of each frame that is not lent.
 #[derive(Debug)]
 pub struct Router {
     inline: usize,
@@ -283,24 +283,24 @@ impl Router {
     }
 
     #[inline(always)]
-    pub fn route(&mut self, len: usize, kind: MemoryKind) -> Route {
+    pub fn route(&mut self, len: usize, kind: MemoryKind) -> FramePath {
         if len == 0 {
-            return Route::Inline;
+            return FramePath::Inline;
         }
         if kind == MemoryKind::Host && inline_offset(self.inline) + len <= self.most_inline {
             self.inline = inline_offset(self.inline) + len;
-            return Route::Inline;
+            return FramePath::Inline;
         }
         let (packing, used) = &mut self.packs[usize::from(kind == MemoryKind::Device)];
         let end = aligned(*used, kind) + len;
         if len >= packing.below {
-            Route::Alone
+            FramePath::Alone
         } else if *used == 0 || end > packing.up_to {
             *used = len;
-            Route::NewPack
+            FramePath::NewPack
         } else {
             *used = end;
-            Route::Packed
+            FramePath::Packed
         }
     }
 }
@@ -314,22 +314,22 @@ pub struct Segment {
     pub frames: Vec<(usize, usize)>,
 }
 
-/// A parcel's segments, in the order in which they are sent.
+/// A descriptor's segments, in the order in which they are sent.
 pub fn segments(entries: impl Iterator<Item = Entry>) -> Vec<Segment> {
     let mut segments = Vec::<Segment>::new();
     let mut packs = [None; 2];
-    for (index, Entry { len, kind, route }) in entries.enumerate() {
+    for (index, Entry { len, kind, path }) in entries.enumerate() {
         let pack = &mut packs[usize::from(kind == MemoryKind::Device)];
-        match (route, *pack) {
-            (Route::Inline | Route::Lent, _) => {}
-            (Route::Packed, Some(pack)) => {
+        match (path, *pack) {
+            (FramePath::Inline | FramePath::Lent, _) => {}
+            (FramePath::Packed, Some(pack)) => {
                 let segment: &mut Segment = &mut segments[pack];
                 let offset = aligned(segment.len, kind);
                 segment.frames.push((index, offset));
                 segment.len = offset + len;
             }
             _ => {
-                if route != Route::Alone {
+                if path != FramePath::Alone {
                     *pack = Some(segments.len());
                 }
                 segments.push(Segment { kind, len, frames: [(index, 0)].into() });

@@ -5,17 +5,17 @@ use std::ops::Range;
 use bytes::{Buf, BufMut};
 use smallvec::SmallVec;
 
-use super::parcel::alignment;
-use super::{Malformed, Stretch, size};
+use super::descriptor::alignment;
+use super::{Malformed, MapEntry, size};
 use crate::MemoryKind;
 
-const STRETCH_LEN: usize = 24;
-pub const MOST_STRETCHES: usize = 1024;
-pub const LONGEST_MAP: usize = MOST_STRETCHES * STRETCH_LEN;
+const MAP_ENTRY_LEN: usize = 24;
+pub const MOST_MAP_ENTRIES: usize = 1024;
+pub const LONGEST_MAP: usize = MOST_MAP_ENTRIES * MAP_ENTRY_LEN;
 /// Set in the transfer number of what a receiver sends back.
 pub const REPLY: u32 = 1 << 31;
 
-/// Who copies a parcel's bulk data, if UCX does not: the sender writes the last so many sixteenths,
+/// Who copies a descriptor's bulk data, if UCX does not: the sender writes the last so many sixteenths,
 /// fewer than 16, and the receiver reads the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Direct(pub u8);
@@ -28,20 +28,20 @@ impl Direct {
     }
 }
 
-pub fn encode_map(stretches: &[Stretch]) -> Vec<u8> {
-    let mut out = Vec::with_capacity(stretches.len() * STRETCH_LEN);
-    for &Stretch { offset, address, len } in stretches {
+pub fn encode_map(entries: &[MapEntry]) -> Vec<u8> {
+    let mut out = Vec::with_capacity(entries.len() * MAP_ENTRY_LEN);
+    for &MapEntry { offset, address, len } in entries {
         [offset, address, len].into_iter().for_each(|word| out.put_u64_le(word as u64));
     }
     out
 }
 
-/// The stretches are in order, within `share`, and end within the address space.
-pub fn decode_map(bytes: &[u8], share: Range<usize>) -> Result<SmallVec<[Stretch; 1]>, Malformed> {
-    let (rows, []) = bytes.as_chunks::<STRETCH_LEN>() else {
+/// The entries are in order, within `share`, and end within the address space.
+pub fn decode_map(bytes: &[u8], share: Range<usize>) -> Result<SmallVec<[MapEntry; 1]>, Malformed> {
+    let (rows, []) = bytes.as_chunks::<MAP_ENTRY_LEN>() else {
         return Err(Malformed("a map is cut short"));
     };
-    let (mut stretches, mut end) = (SmallVec::with_capacity(rows.len()), share.start);
+    let (mut entries, mut end) = (SmallVec::with_capacity(rows.len()), share.start);
     for row in rows {
         let mut row = &row[..];
         let [offset, address, len] = [(); 3].map(|()| size(row.get_u64_le()));
@@ -51,15 +51,15 @@ pub fn decode_map(bytes: &[u8], share: Range<usize>) -> Result<SmallVec<[Stretch
         {
             return Err(Malformed("a map is out of order or out of bounds"));
         }
-        stretches.push(Stretch { offset, address, len });
+        entries.push(MapEntry { offset, address, len });
         end = offset + len;
     }
-    Ok(stretches)
+    Ok(entries)
 }
 
 /// Whether a map leaves out nothing of `share` but the padding between frames, as a sender's must.
-pub fn covers(stretches: &[Stretch], share: Range<usize>) -> bool {
-    let ends = [share.start].into_iter().chain(stretches.iter().map(|last| last.offset + last.len));
-    let starts = stretches.iter().map(|next| next.offset).chain([share.end]);
+pub fn covers(entries: &[MapEntry], share: Range<usize>) -> bool {
+    let ends = [share.start].into_iter().chain(entries.iter().map(|last| last.offset + last.len));
+    let starts = entries.iter().map(|next| next.offset).chain([share.end]);
     ends.zip(starts).all(|(end, start)| start - end < alignment(MemoryKind::Host))
 }

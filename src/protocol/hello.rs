@@ -48,8 +48,8 @@ pub struct Hello {
     /// Equal for peers that can share memory; zero if this one will not.
     pub host: u64,
     pub limits: Limits,
-    /// From version 2: the address of its landmark, or zero if it makes no direct copies.
-    pub landmark: u64,
+    /// From version 2: the address of its guard page, or zero if it makes no direct copies.
+    pub guard_page: u64,
 }
 
 impl Hello {
@@ -65,7 +65,7 @@ impl Hello {
             out.put_u64_le(limit as u64);
         }
         if self.newest_version >= 2 {
-            out.put_u64_le(self.landmark);
+            out.put_u64_le(self.guard_page);
         }
         out
     }
@@ -101,8 +101,8 @@ impl Hello {
             unread: limit(LARGEST_MESSAGE)?,
             channels: limit(LARGEST_MESSAGE)?,
         };
-        let landmark = if newest_version >= 2 { bytes.try_get_u64_le()? } else { 0 };
-        Ok(Self { oldest_version, newest_version, ucx, cuda, host, limits, landmark })
+        let guard_page = if newest_version >= 2 { bytes.try_get_u64_le()? } else { 0 };
+        Ok(Self { oldest_version, newest_version, ucx, cuda, host, limits, guard_page })
     }
 }
 

@@ -57,6 +57,8 @@ impl Limits {
 
     /// The longest record that a peer within these limits can send.
     pub fn longest_record(&self) -> usize {
-        self.header_size + self.frames * super::parcel::LONGEST_ENTRY + 2 * super::parcel::INLINE
+        self.header_size
+            + self.frames * super::descriptor::LONGEST_ENTRY
+            + 2 * super::descriptor::INLINE
     }
 }

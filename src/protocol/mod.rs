@@ -4,16 +4,15 @@
 #![allow(missing_docs, reason = "public only to this repository's fuzz targets and benchmarks")]
 
 pub mod credit;
+pub mod descriptor;
 pub mod direct;
 pub mod hello;
 pub mod limits;
-#[path = "descriptor.rs"]
-pub mod parcel;
 pub mod python;
 pub mod record;
 
-pub use crate::memory::loan::{FileId, LoanNote};
-pub use crate::memory::remote::Stretch;
+pub use crate::memory::loan::{FileId, LoanId};
+pub use crate::memory::remote::MapEntry;
 
 /// What is wrong with a peer's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

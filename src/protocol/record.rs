@@ -4,7 +4,7 @@ use bytes::Buf;
 
 use super::Malformed;
 
-/// The lane that all tags share. Every other lane is a channel.
+/// The flow that all tags share. Every other flow is a channel.
 pub const TAGS: u32 = u32::MAX;
 /// The longest reason for a reset, in bytes.
 pub const LONGEST_REASON: usize = 1024;
@@ -34,7 +34,7 @@ impl Prefix {
     }
 }
 
-/// `parcel` fields are for [`parcel::Parcel`](super::parcel::Parcel) to decode.
+/// `descriptor` fields are for [`descriptor::MessageDescriptor`](super::descriptor::MessageDescriptor) to decode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Record<'a> {
     /// A tag whose payload is all here.
@@ -42,27 +42,27 @@ pub enum Record<'a> {
         tag: u64,
         payload: &'a [u8],
     },
-    /// A tag whose payload is a parcel's only frame.
-    TagParcel {
+    /// A tag whose payload is a descriptor's only frame.
+    TagDescriptor {
         tag: u64,
-        parcel: &'a [u8],
+        descriptor: &'a [u8],
     },
     Message {
         channel: u32,
-        parcel: &'a [u8],
+        descriptor: &'a [u8],
     },
     Open {
         channel: u32,
         header: &'a [u8],
     },
     Credit {
-        lane: u32,
+        flow: u32,
         window: u64,
         connection: u64,
     },
-    /// The sender can go on only when the lane has nothing unread.
+    /// The sender can go on only when the flow has nothing unread.
     Blocked {
-        lane: u32,
+        flow: u32,
     },
     /// The sender will send no more on the channel. A reason makes this a reset.
     End {
@@ -119,13 +119,13 @@ impl<'a> Record<'a> {
                 put!(8, &channel.to_le_bytes(), &[reason.is_some().into()], text(reason))
             }
             Self::Tag { tag, payload } => put!(1, &tag.to_le_bytes(), payload),
-            Self::TagParcel { tag, parcel } => put!(2, &tag.to_le_bytes(), parcel),
-            Self::Message { channel, parcel } => put!(3, &channel.to_le_bytes(), parcel),
+            Self::TagDescriptor { tag, descriptor } => put!(2, &tag.to_le_bytes(), descriptor),
+            Self::Message { channel, descriptor } => put!(3, &channel.to_le_bytes(), descriptor),
             Self::Open { channel, header } => put!(4, &channel.to_le_bytes(), header),
-            Self::Credit { lane, window, connection } => {
-                put!(5, &lane.to_le_bytes(), &window.to_le_bytes(), &connection.to_le_bytes());
+            Self::Credit { flow, window, connection } => {
+                put!(5, &flow.to_le_bytes(), &window.to_le_bytes(), &connection.to_le_bytes());
             }
-            Self::Blocked { lane } => put!(6, &lane.to_le_bytes()),
+            Self::Blocked { flow } => put!(6, &flow.to_le_bytes()),
             Self::Goodbye => put!(9),
             Self::Settled { complete } => put!(10, &[complete.into()]),
             Self::Abort => put!(11),
@@ -139,15 +139,15 @@ impl<'a> Record<'a> {
     pub fn decode(mut bytes: &'a [u8]) -> Result<Self, Malformed> {
         Ok(match bytes.try_get_u8()? {
             1 => Self::Tag { tag: bytes.try_get_u64_le()?, payload: bytes },
-            2 => Self::TagParcel { tag: bytes.try_get_u64_le()?, parcel: bytes },
-            3 => Self::Message { channel: bytes.try_get_u32_le()?, parcel: bytes },
+            2 => Self::TagDescriptor { tag: bytes.try_get_u64_le()?, descriptor: bytes },
+            3 => Self::Message { channel: bytes.try_get_u32_le()?, descriptor: bytes },
             4 => Self::Open { channel: bytes.try_get_u32_le()?, header: bytes },
             5 => Self::Credit {
-                lane: bytes.try_get_u32_le()?,
+                flow: bytes.try_get_u32_le()?,
                 window: bytes.try_get_u64_le()?,
                 connection: bytes.try_get_u64_le()?,
             },
-            6 => Self::Blocked { lane: bytes.try_get_u32_le()? },
+            6 => Self::Blocked { flow: bytes.try_get_u32_le()? },
             7 => Self::End { channel: bytes.try_get_u32_le()?, reason: reason(bytes)? },
             8 => Self::Stop { channel: bytes.try_get_u32_le()?, reason: reason(bytes)? },
             9 => Self::Goodbye,

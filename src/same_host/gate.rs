@@ -43,13 +43,13 @@ impl Gate<'_> {
 
 /// Keeps memory whose addresses the peer knows. Unless the peer [has finished](Self::finished) with
 /// it, dropping this closes the gate first.
-pub(crate) struct Exposure<'a> {
+pub(crate) struct GateGuard<'a> {
     ledger: &'a Ledger,
     memory: Option<Keep>,
     writable: bool,
 }
 
-impl<'a> Exposure<'a> {
+impl<'a> GateGuard<'a> {
     pub(crate) fn new(ledger: &'a Ledger, layout: &Layout, writable: bool) -> Self {
         Self { ledger, memory: Some(layout.keep.clone()), writable }
     }
@@ -59,7 +59,7 @@ impl<'a> Exposure<'a> {
     }
 }
 
-impl Drop for Exposure<'_> {
+impl Drop for GateGuard<'_> {
     fn drop(&mut self) {
         let Some(memory) = self.memory.take() else { return };
         self.ledger.gate().close();

@@ -42,7 +42,7 @@ pub struct FileId {
 
 /// What a borrower needs in order to find and return a loan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LoanNote {
+pub struct LoanId {
     /// Its counter in the ledger.
     pub slot: u32,
     /// The file that holds it.
@@ -147,7 +147,7 @@ impl Ledger {
         });
         book.lent += bytes.len();
         book.loans.push(Entry { slot, counter, bytes });
-        Some(Loan { ledger: Some(self), note: LoanNote { slot, slab, offset } })
+        Some(Loan { ledger: Some(self), note: LoanId { slot, slab, offset } })
     }
 
     pub(crate) fn outstanding(&self) -> usize {
@@ -205,7 +205,7 @@ impl Ledger {
 /// A loan that is reserved. Dropping it before it is [`sent`](Self::sent) takes it back.
 pub(crate) struct Loan<'a> {
     ledger: Option<&'a Ledger>,
-    pub(crate) note: LoanNote,
+    pub(crate) note: LoanId,
 }
 
 impl Loan<'_> {
@@ -246,7 +246,7 @@ impl Borrower {
     }
 
     /// The lent bytes, in place. Dropping the last clone returns the loan.
-    pub(crate) fn view(&mut self, note: LoanNote, len: usize) -> io::Result<Bytes> {
+    pub(crate) fn view(&mut self, note: LoanId, len: usize) -> io::Result<Bytes> {
         let slab = self.slab(note.slab)?;
         let range = note.offset..note.offset.saturating_add(len);
         if note.slot as usize >= SLOTS || range.end > slab.len() {

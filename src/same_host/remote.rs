@@ -18,7 +18,7 @@ const MOST_ENTRIES: usize = libc::UIO_MAXIOV as usize;
 
 /// Where some of a transfer's bytes lie in one side's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stretch {
+pub struct MapEntry {
     /// Their place in the transfer.
     pub offset: usize,
     /// Where they start.
@@ -29,12 +29,12 @@ pub struct Stretch {
 
 impl Layout {
     /// Where `range` lies, if it is all on the host.
-    pub(crate) fn stretches(&self, range: Range<usize>) -> Option<SmallVec<[Stretch; 1]>> {
-        let mut stretches = SmallVec::<[Stretch; 1]>::new();
+    pub(crate) fn map(&self, range: Range<usize>) -> Option<SmallVec<[MapEntry; 1]>> {
+        let mut entries = SmallVec::<[MapEntry; 1]>::new();
         for (offset, span) in self.within(range.clone()) {
             let next =
-                Stretch { offset: range.start + offset, address: span.address, len: span.len };
-            match stretches.last_mut() {
+                MapEntry { offset: range.start + offset, address: span.address, len: span.len };
+            match entries.last_mut() {
                 _ if span.device.is_some() => return None,
                 Some(last)
                     if (last.offset + last.len, last.address + last.len)
@@ -42,10 +42,10 @@ impl Layout {
                 {
                     last.len += next.len
                 }
-                _ => stretches.push(next),
+                _ => entries.push(next),
             }
         }
-        Some(stretches)
+        Some(entries)
     }
 }
 
@@ -54,8 +54,8 @@ impl Layout {
 /// A process id can pass to another process while a peer is on its way into a copy. So each copy
 /// touches this page first, in the same system call, and its address is random: in any other process
 /// the call fails there, having done nothing.
-pub(crate) fn landmark() -> usize {
-    static LANDMARK: LazyLock<usize> = LazyLock::new(|| {
+pub(crate) fn guard_page() -> usize {
+    static GUARD_PAGE: LazyLock<usize> = LazyLock::new(|| {
         let wish = without_provenance_mut(RandomState::new().hash_one(()) as usize >> 18 & !0xffff);
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the address is only a hint, so nothing is replaced, and the page is never used.
@@ -65,14 +65,14 @@ pub(crate) fn landmark() -> usize {
         };
         page.map_or(0, <*mut _>::addr)
     });
-    *LANDMARK
+    *GUARD_PAGE
 }
 
 /// A process on this host, and the gate to its memory.
 #[derive(Clone)]
 pub(crate) struct Remote {
     process: libc::pid_t,
-    landmark: usize,
+    guard_page: usize,
     counters: Arc<Counters>,
 }
 
@@ -84,9 +84,9 @@ enum Way {
 
 impl Remote {
     /// Fails if the kernel does not let this process reach the lender's memory.
-    pub(crate) fn open(borrower: &Borrower, landmark: usize) -> io::Result<Self> {
+    pub(crate) fn open(borrower: &Borrower, guard_page: usize) -> io::Result<Self> {
         let (process, counters) = borrower.lender();
-        let remote = Self { process: process.cast_signed(), landmark, counters };
+        let remote = Self { process: process.cast_signed(), guard_page, counters };
         Call::new(&remote, Way::Read).make()?;
         Call::new(&remote, Way::Write).make()?;
         Ok(remote)
@@ -96,7 +96,7 @@ impl Remote {
     pub(crate) fn read(
         &self,
         into: &Layout,
-        theirs: &[Stretch],
+        theirs: &[MapEntry],
         range: Range<usize>,
     ) -> io::Result<()> {
         let copied = self.counters.gate().read(|| self.copy(Way::Read, into, theirs, range));
@@ -107,7 +107,7 @@ impl Remote {
     pub(crate) fn write(
         &self,
         from: &Layout,
-        theirs: &[Stretch],
+        theirs: &[MapEntry],
         range: Range<usize>,
     ) -> io::Result<()> {
         let copied = self.counters.gate().write(|| self.copy(Way::Write, from, theirs, range));
@@ -119,14 +119,14 @@ impl Remote {
         &self,
         way: Way,
         ours: &Layout,
-        theirs: &[Stretch],
+        theirs: &[MapEntry],
         range: Range<usize>,
     ) -> io::Result<()> {
         let mut call = Call::new(self, way);
-        let first = theirs.partition_point(|stretch| stretch.offset + stretch.len <= range.start);
-        for stretch in theirs[first..].iter().take_while(|stretch| stretch.offset < range.end) {
-            let part = stretch.offset.max(range.start)..range.end.min(stretch.offset + stretch.len);
-            let address = stretch.address + (part.start - stretch.offset);
+        let first = theirs.partition_point(|entry| entry.offset + entry.len <= range.start);
+        for entry in theirs[first..].iter().take_while(|entry| entry.offset < range.end) {
+            let part = entry.offset.max(range.start)..range.end.min(entry.offset + entry.len);
+            let address = entry.address + (part.start - entry.offset);
             for (offset, span) in ours.within(part) {
                 if span.device.is_some() {
                     return Err(io::ErrorKind::Unsupported.into());
@@ -141,7 +141,7 @@ impl Remote {
     }
 }
 
-/// The arguments of one system call. Each list starts with the visit to the landmark.
+/// The arguments of one system call. Each list starts with the visit to the guard page.
 struct Call {
     process: libc::pid_t,
     way: Way,
@@ -152,8 +152,8 @@ struct Call {
 
 impl Call {
     fn new(remote: &Remote, way: Way) -> Self {
-        let landmark = iovec { iov_base: without_provenance_mut(remote.landmark), iov_len: 1 };
-        let (ours, theirs) = (smallvec![landmark], smallvec![landmark]);
+        let guard_page = iovec { iov_base: without_provenance_mut(remote.guard_page), iov_len: 1 };
+        let (ours, theirs) = (smallvec![guard_page], smallvec![guard_page]);
         Self { process: remote.process, way, ours, theirs, len: 0 }
     }
 

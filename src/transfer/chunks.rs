@@ -8,9 +8,9 @@ use tracing::Instrument;
 
 use super::Connection;
 use super::direct::DirectCopy;
-use crate::memory::{Layout, List, Region, Stage};
+use crate::memory::{IoVec, Layout, Region, Stage};
 use crate::protocol::Malformed;
-use crate::protocol::parcel::Bulk;
+use crate::protocol::descriptor::Bulk;
 use crate::ucp::{Payload, Request, Status};
 use crate::{MemoryKind, Result, Transport};
 
@@ -55,11 +55,11 @@ impl Run {
         if self.layout.is_hole(range.clone()) {
             return Way::Nowhere;
         }
-        match (self.layout.direct(range.clone()), self.layout.device(range)) {
+        match (self.layout.in_place(range.clone()), self.layout.device(range)) {
             (Some(region), device) if device.is_none() || self.on_device => Way::Direct(region),
             (_, Some(device)) if self.on_device => Way::Staged(Stage::Device(device)),
             (_, Some(device)) => Way::Staged(Stage::Pinned(device)),
-            (_, None) if lists => Way::List,
+            (_, None) if lists => Way::IoVec,
             (_, None) => Way::Staged(Stage::Host),
         }
     }
@@ -69,7 +69,7 @@ enum Way {
     /// The chunk is empty or unwanted. Receiving none of it releases its sender.
     Nowhere,
     Direct(Region),
-    List,
+    IoVec,
     Staged(Stage),
 }
 
@@ -224,7 +224,7 @@ impl Transfer {
                 connection.post_bulk(self.direction, self.tag, Region::empty())
             }
             Way::Direct(region) => connection.post_bulk(self.direction, self.tag, region),
-            Way::List => {
+            Way::IoVec => {
                 let list = self.runs[run].layout.list(range.clone());
                 connection.post(Direction::Send, self.tag, &list.into())
             }
@@ -272,7 +272,7 @@ impl Connection {
         // UCX's way of revoking a registration crashes unless its cache is working, so it is given
         // nothing to register where that gains nothing.
         let lists = self.route.copies_host_data() && region.len() >= RENDEZVOUS;
-        let list = lists.then(|| List::of(&region)).flatten();
+        let list = lists.then(|| IoVec::of(&region)).flatten();
         self.post(direction, tag, &list.map_or_else(|| region.into(), Payload::from))
     }
 

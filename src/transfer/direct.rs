@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use super::transfer::Direction;
 use super::{Connection, Peer};
-use crate::memory::{Area, Exposure, Layout, Region, Stage, Stretch};
+use crate::memory::{AnyBuffer, GateGuard, Layout, MapEntry, Region, Stage};
 use crate::protocol::Malformed;
-use crate::protocol::direct::{self, LONGEST_MAP, MOST_STRETCHES, REPLY};
-use crate::protocol::parcel::{Bulk, bulk_tag};
+use crate::protocol::descriptor::{Bulk, bulk_tag};
+use crate::protocol::direct::{self, LONGEST_MAP, MOST_MAP_ENTRIES, REPLY};
 use crate::ucp::{Request, Status};
 use crate::{Result, pace};
 
@@ -63,10 +63,9 @@ impl DirectCopy {
             return Err(Malformed("it asked for a direct copy that was not agreed").into());
         };
         self.layout.ready().await?;
-        let exposure = Exposure::new(ledger, &self.layout, self.direction == Direction::Receive);
+        let exposure = GateGuard::new(ledger, &self.layout, self.direction == Direction::Receive);
         // A receiver that cannot draw a map sends an empty one, and its verdict makes up for that.
-        let map =
-            self.layout.stretches(self.theirs.clone()).filter(|map| map.len() <= MOST_STRETCHES);
+        let map = self.layout.map(self.theirs.clone()).filter(|map| map.len() <= MOST_MAP_ENTRIES);
         let mapping = (!self.theirs.is_empty())
             .then(|| self.send(connection, direct::encode_map(map.as_deref().unwrap_or_default())));
 
@@ -81,7 +80,7 @@ impl DirectCopy {
                 Err(Status::TRUNCATED) => return Err(Malformed("a map is too long").into()),
                 arrived => arrived.map_err(lost)?,
             };
-            let bytes = Area::from(room.slice(0..len)).to_vec().unwrap_or_default();
+            let bytes = AnyBuffer::from(room.slice(0..len)).to_vec().unwrap_or_default();
             let theirs = direct::decode_map(&bytes, self.ours.clone())?;
             if self.direction == Direction::Receive && !direct::covers(&theirs, self.ours.clone()) {
                 return Err(Malformed("a map leaves out some of the data").into());
@@ -102,7 +101,7 @@ impl DirectCopy {
     }
 
     /// Copies this side's share, and says whether it could.
-    async fn copy(&self, connection: &Connection, theirs: &[Stretch]) -> bool {
+    async fn copy(&self, connection: &Connection, theirs: &[MapEntry]) -> bool {
         // Nothing is to be done for the bytes that the receiver has declined.
         let Some((first, last)) = theirs.first().zip(theirs.last()) else { return true };
         let end = last.offset + last.len;

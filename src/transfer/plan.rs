@@ -4,8 +4,8 @@ use std::fmt;
 
 use crate::MemoryKind;
 use crate::memory::Layout;
-use crate::protocol::direct::{Direct, MOST_STRETCHES};
-use crate::protocol::parcel::{Bulk, INLINE, Packing, Router};
+use crate::protocol::descriptor::{Bulk, INLINE, Packing, Router};
+use crate::protocol::direct::{Direct, MOST_MAP_ENTRIES};
 use crate::ucp::Lane;
 
 /// A way for data to travel.
@@ -144,7 +144,7 @@ impl Route {
     pub(super) fn suit(&self, bulk: &mut Bulk, version: u16, segments: &[(Layout, MemoryKind)]) {
         let layouts = || segments.iter().map(|(layout, _)| layout);
         if segments.iter().any(|(_, kind)| *kind == MemoryKind::Device) {
-            let unstaged = |layout: &Layout| layout.direct(0..layout.len()).is_some();
+            let unstaged = |layout: &Layout| layout.in_place(0..layout.len()).is_some();
             // The first release stages two chunks, however large.
             if version >= 2
                 && layouts().filter(|layout| layout.len() > 1 << DEVICE_CHUNK).all(unstaged)
@@ -155,7 +155,7 @@ impl Route {
         }
         let (len, pieces) = layouts()
             .fold((0, 0), |(len, pieces), layout| (len + layout.len(), pieces + layout.pieces()));
-        if self.direct && pieces <= MOST_STRETCHES && len >= pieces * SMALLEST_PIECES {
+        if self.direct && pieces <= MOST_MAP_ENTRIES && len >= pieces * SMALLEST_PIECES {
             bulk.direct =
                 Some(Direct(if len < SMALLEST_SPLIT { 0 } else { senders_share(len, pieces) }));
         }

@@ -25,7 +25,7 @@ pub(super) struct Notes {
 pub(super) enum Event {
     Completed { key: usize, outcome: Result<usize, Status> },
     Failed { endpoint: sys::ucp_ep_h, status: Status },
-    Knocked { key: usize, request: sys::ucp_conn_request_h },
+    Requested { key: usize, request: sys::ucp_conn_request_h },
 }
 
 /// The argument of a request's or a listener's callback.
@@ -101,9 +101,12 @@ pub(super) unsafe extern "C" fn stream_received(
     unsafe { Token::note(token, |key| Event::Completed { key, outcome }) }
 }
 
-pub(super) unsafe extern "C" fn knocked(request: sys::ucp_conn_request_h, token: *mut c_void) {
+pub(super) unsafe extern "C" fn connection_requested(
+    request: sys::ucp_conn_request_h,
+    token: *mut c_void,
+) {
     // SAFETY: a listener's token outlives the listener.
-    unsafe { Token::note(token, |key| Event::Knocked { key, request }) }
+    unsafe { Token::note(token, |key| Event::Requested { key, request }) }
 }
 
 pub(super) unsafe extern "C" fn failed(

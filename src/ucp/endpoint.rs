@@ -13,8 +13,8 @@ use ucx_sys as sys;
 
 use super::records::Backlog;
 use super::request::{Completion, Kind};
-use super::sockets::Found;
-use super::{Dispatch, Engine, Knock, Request, Status, Worker, callbacks};
+use super::sockets::UcxSocket;
+use super::{ConnectionRequest, Dispatch, Engine, Request, Status, Worker, callbacks};
 
 /// Names an endpoint of one worker, and is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ impl EndpointId {
 
 pub(crate) enum Destination<'a> {
     Listener(SocketAddr),
-    Knock(Knock),
+    ConnectionRequest(ConnectionRequest),
     /// A worker's address, from a trusted peer: UCX parses it without a length.
     Worker(&'a [u8]),
 }
@@ -115,12 +115,12 @@ impl<D: Dispatch> Endpoint<D> {
 
     /// Has the peer's endpoint fail as soon as this process dies, and this one within `timeout` of
     /// losing the link to another host. Returns the socket that made the connection.
-    pub(crate) fn watch_link(&self, timeout: Duration) -> Option<Found> {
+    pub(crate) fn watch_link(&self, timeout: Duration) -> Option<UcxSocket> {
         let (local, peer) = self.addresses().ok()?;
         let warn = |cause: &std::io::Error| {
             tracing::warn!("a cut link to {peer} may go unnoticed: cannot set keep-alive: {cause}");
         };
-        let socket = Found::at(local, Some(peer)).inspect_err(warn).ok()??;
+        let socket = UcxSocket::at(local, Some(peer)).inspect_err(warn).ok()??;
         socket.keep_from_children();
         if local.ip() != peer.ip()
             && let Err(cause) = socket.keep_alive(timeout)
@@ -179,9 +179,9 @@ impl Worker {
                 params.sockaddr = super::lend_address(&socket);
                 params.flags = sys::UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
             }
-            Destination::Knock(knock) => {
+            Destination::ConnectionRequest(pending) => {
                 fields |= sys::UCP_EP_PARAM_FIELD_CONN_REQUEST;
-                params.conn_request = self.take_knock(knock).ok_or(Status::CANCELED)?.1;
+                params.conn_request = self.take_request(pending).ok_or(Status::CANCELED)?.1;
             }
             Destination::Worker(address) => {
                 fields |= sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;

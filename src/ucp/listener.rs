@@ -11,11 +11,11 @@ use ucx_sys as sys;
 
 use super::callbacks::{self, Token};
 use super::request::Completion;
-use super::sockets::Found;
+use super::sockets::UcxSocket;
 use super::{Dispatch, Engine, Status, Worker};
 
 /// The right to accept or reject one connection request, for as long as its listener lives.
-pub(crate) struct Knock {
+pub(crate) struct ConnectionRequest {
     listener: usize,
     /// Tells its listener from a later one with the same key.
     serial: u64,
@@ -26,17 +26,17 @@ pub(crate) struct Listener<D: Dispatch> {
     engine: Arc<Engine<D>>,
     key: usize,
     pub(crate) address: SocketAddr,
-    pub(crate) knocks: async_channel::Receiver<Knock>,
+    pub(crate) requests: async_channel::Receiver<ConnectionRequest>,
 }
 
 impl<D: Dispatch> Listener<D> {
     pub(crate) fn bind(engine: &Arc<Engine<D>>, address: SocketAddr) -> Result<Self, Status> {
-        let (sender, knocks) = async_channel::unbounded();
+        let (sender, requests) = async_channel::unbounded();
         let (key, address) = engine.lock().worker()?.listen(address, sender)?;
-        if let Ok(Some(socket)) = Found::at(address, None) {
+        if let Ok(Some(socket)) = UcxSocket::at(address, None) {
             socket.keep_from_children();
         }
-        Ok(Self { engine: engine.clone(), key, address, knocks })
+        Ok(Self { engine: engine.clone(), key, address, requests })
     }
 }
 
@@ -53,7 +53,7 @@ pub(super) struct OpenListener {
     serial: u64,
     _token: Token,
     waiting: VecDeque<sys::ucp_conn_request_h>,
-    knocks: async_channel::Sender<Knock>,
+    requests: async_channel::Sender<ConnectionRequest>,
     address: SocketAddr,
     /// The inodes of the connections that an earlier listener left on the port.
     inherited: Vec<u64>,
@@ -65,11 +65,11 @@ impl Worker {
     fn listen(
         &mut self,
         address: SocketAddr,
-        knocks: async_channel::Sender<Knock>,
+        requests: async_channel::Sender<ConnectionRequest>,
     ) -> Result<(usize, SocketAddr), Status> {
         let (key, socket) = (self.listeners.vacant_key(), SockAddr::from(address));
         let token = Token::new(self.notes, key);
-        let inherited = Found::accepted_at(address, |_| true)
+        let inherited = UcxSocket::accepted_at(address, |_| true)
             .and_then(|sockets| sockets.map(|socket| socket?.inode()).collect())
             .map_err(|_| Status(sys::UCS_ERR_IO_ERROR))?;
         let params = sys::ucp_listener_params_t {
@@ -78,7 +78,7 @@ impl Worker {
                 .into(),
             sockaddr: super::lend_address(&socket),
             conn_handler: sys::ucp_listener_conn_handler_t {
-                cb: Some(callbacks::knocked),
+                cb: Some(callbacks::connection_requested),
                 arg: token.as_ptr(),
             },
             ..Default::default()
@@ -102,7 +102,7 @@ impl Worker {
             serial: self.handles_made,
             _token: token,
             waiting: VecDeque::new(),
-            knocks,
+            requests,
             address,
             inherited,
             dropped: false,
@@ -110,29 +110,31 @@ impl Worker {
         Ok((key, address))
     }
 
-    pub(super) fn note_knock(&mut self, key: usize, request: sys::ucp_conn_request_h) {
+    pub(super) fn note_request(&mut self, key: usize, request: sys::ucp_conn_request_h) {
         let listener = &mut self.listeners[key];
         listener.waiting.push_back(request);
-        let knock = Knock { listener: key, serial: listener.serial };
+        let pending = ConnectionRequest { listener: key, serial: listener.serial };
         match listener.dropped {
-            true => self.reject(knock),
-            false => self.completions.push(Completion::Knock(listener.knocks.clone(), knock)),
+            true => self.reject(pending),
+            false => self
+                .completions
+                .push(Completion::ConnectionRequest(listener.requests.clone(), pending)),
         }
     }
 
-    pub(super) fn take_knock(
+    pub(super) fn take_request(
         &mut self,
-        knock: Knock,
+        pending: ConnectionRequest,
     ) -> Option<(sys::ucp_listener_h, sys::ucp_conn_request_h)> {
         let listener = self
             .listeners
-            .get_mut(knock.listener)
-            .filter(|listener| listener.serial == knock.serial)?;
+            .get_mut(pending.listener)
+            .filter(|listener| listener.serial == pending.serial)?;
         Some((listener.raw, listener.waiting.pop_front()?))
     }
 
-    pub(crate) fn reject(&mut self, knock: Knock) {
-        if let Some((listener, request)) = self.take_knock(knock) {
+    pub(crate) fn reject(&mut self, pending: ConnectionRequest) {
+        if let Some((listener, request)) = self.take_request(pending) {
             self.posted = true;
             // SAFETY: the listener is live, and the request is used once.
             unsafe { (self.api.ucp_listener_reject)(listener, request) };
@@ -142,7 +144,7 @@ impl Worker {
     pub(super) fn close_listener(&mut self, key: usize) {
         self.settle();
         while !self.listeners[key].waiting.is_empty() {
-            self.reject(Knock { listener: key, serial: self.listeners[key].serial });
+            self.reject(ConnectionRequest { listener: key, serial: self.listeners[key].serial });
         }
         if let Err(cause) = self.cut_off_clients(key) {
             // It stays, and refuses every request, until the worker tries again as it ends.
@@ -155,13 +157,13 @@ impl Worker {
         // SAFETY: no socket can bring UCX another request. It waits for its thread to finish with one
         // that it is reading, and rejects those that we have not seen. The token is dropped after it.
         super::process::quietly(|| unsafe { (self.api.ucp_listener_destroy)(listener.raw) });
-        self.completions.push(Completion::Request(Some(Arc::new(listener.knocks)), None, Ok(0)));
+        self.completions.push(Completion::Request(Some(Arc::new(listener.requests)), None, Ok(0)));
     }
 
     /// Stops accepting, and ends the sockets that UCX has accepted and that are not yet endpoints.
     /// UCX keeps those when their listener is destroyed, and calls through it when a request comes.
     fn cut_off_clients(&mut self, key: usize) -> io::Result<()> {
-        let listening = Found::at(self.listeners[key].address, None)?;
+        let listening = UcxSocket::at(self.listeners[key].address, None)?;
         if let Some(socket) = listening.and_then(|socket| socket.original()) {
             // SAFETY: the descriptor is the live listener's. This waits for an accept that UCX's
             // thread is making, and destroying the listener only complains that the handler has gone.
@@ -169,7 +171,7 @@ impl Worker {
         }
         let connected = self.peer_addresses();
         let OpenListener { address, inherited, .. } = &self.listeners[key];
-        for socket in Found::accepted_at(*address, |peer| !connected.contains(&peer))? {
+        for socket in UcxSocket::accepted_at(*address, |peer| !connected.contains(&peer))? {
             let socket = socket?;
             if !inherited.contains(&socket.inode()?) {
                 socket.cut_off();

@@ -21,13 +21,13 @@ mod worker;
 
 pub(crate) use context::Context;
 pub(crate) use endpoint::{Destination, Endpoint, EndpointId, Lane};
-pub(crate) use engine::{Core, Dispatch, Engine, Job, Later, Patience};
-pub(crate) use hang_up::Muted;
-pub(crate) use listener::{Knock, Listener};
+pub(crate) use engine::{Core, Deferred, Dispatch, Engine, Job, WaitMode};
+pub(crate) use hang_up::HeldHangUp;
+pub(crate) use listener::{ConnectionRequest, Listener};
 pub(crate) use payload::Payload;
 pub(crate) use process::load;
 pub(crate) use request::{Exposed, Request};
-pub(crate) use sockets::Found;
+pub(crate) use sockets::UcxSocket;
 pub(crate) use worker::Worker;
 
 use std::ffi::CStr;

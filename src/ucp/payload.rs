@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use ucx_sys as sys;
 
-use crate::memory::{List, Region};
+use crate::memory::{IoVec, Region};
 
 /// UCX registers a region, so that the peer may reach it directly. A list it only ever copies.
 pub(crate) struct Payload {
     /// Keeps the memory, and a list's entries.
     pub(super) owner: Region,
-    list: Option<Arc<List>>,
+    list: Option<Arc<IoVec>>,
 }
 
 impl Payload {
@@ -31,8 +31,8 @@ impl From<Region> for Payload {
     }
 }
 
-impl From<List> for Payload {
-    fn from(list: List) -> Self {
+impl From<IoVec> for Payload {
+    fn from(list: IoVec) -> Self {
         let list = Arc::new(list);
         Self { owner: Region::holding(list.clone()), list: Some(list) }
     }

@@ -11,7 +11,7 @@ use ucx_sys as sys;
 
 use super::callbacks::{self, Token};
 use super::context::Registration;
-use super::listener::Knock;
+use super::listener::ConnectionRequest;
 use super::{EndpointId, Payload, Status, Worker};
 use crate::memory::{Keep, Region};
 
@@ -77,7 +77,7 @@ pub(crate) struct Exposed {
 pub(super) enum Completion {
     Request(Option<Keep>, Option<oneshot::Sender<Outcome>>, Outcome),
     Failure(Arc<SetOnce<Status>>, Status),
-    Knock(async_channel::Sender<Knock>, Knock),
+    ConnectionRequest(async_channel::Sender<ConnectionRequest>, ConnectionRequest),
 }
 
 impl Completion {
@@ -89,7 +89,7 @@ impl Completion {
                 let _ = observer.map(|observer| observer.send(outcome));
             }
             Self::Failure(failure, status) => drop(failure.set(status)),
-            Self::Knock(listener, knock) => drop(listener.try_send(knock)),
+            Self::ConnectionRequest(listener, pending) => drop(listener.try_send(pending)),
         }
     }
 }

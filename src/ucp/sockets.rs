@@ -10,12 +10,12 @@ use socket2::{Socket, TcpKeepalive};
 const PROBES: u32 = 3;
 
 /// One of UCX's sockets.
-pub(crate) struct Found {
+pub(crate) struct UcxSocket {
     original: RawFd,
     duplicate: Socket,
 }
 
-impl Found {
+impl UcxSocket {
     /// This process's socket at `local`, connected to `peer` or else listening, if there is one: the
     /// RDMA connection manager uses none.
     pub(super) fn at(local: SocketAddr, peer: Option<SocketAddr>) -> io::Result<Option<Self>> {
@@ -116,7 +116,7 @@ impl Found {
     }
 }
 
-impl AsRawFd for Found {
+impl AsRawFd for UcxSocket {
     fn as_raw_fd(&self) -> RawFd {
         self.duplicate.as_raw_fd()
     }

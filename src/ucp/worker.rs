@@ -138,7 +138,7 @@ impl Worker {
             match event {
                 Event::Completed { key, outcome } => self.complete(key, outcome),
                 Event::Failed { endpoint, status } => self.note_failure(endpoint, status),
-                Event::Knocked { key, request } => self.note_knock(key, request),
+                Event::Requested { key, request } => self.note_request(key, request),
             }
         }
         // The list goes back for its room, unless acting on it has given rise to more.

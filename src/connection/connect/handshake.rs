@@ -11,10 +11,10 @@ use super::route::Route;
 use super::session::Session;
 use super::supervisor::{Link, Links, Local, LocalWorker, supervise};
 use super::{Connection, Engine, Handle, Peer, Resources, Sessions};
-use crate::memory::{Area, Borrower, Ledger, Region, Remote, Stage};
+use crate::memory::{AnyBuffer, Borrower, Ledger, Region, Remote, Stage};
 use crate::protocol::Malformed;
 use crate::protocol::hello::{self, Hello, Invitation};
-use crate::ucp::{self, Destination, Found, Lane, Muted, Request, Worker};
+use crate::ucp::{self, Destination, HeldHangUp, Lane, Request, UcxSocket, Worker};
 use crate::{ErrorKind, Result, Transport, error};
 
 /// Connects, or accepts, within the context's time-out. This runs on the context's runtime.
@@ -27,37 +27,37 @@ pub(crate) async fn establish(
         _ => (true, "a client".into()),
     };
     let config = &resources.config;
-    let lifeline = Link::open(&resources.engine, to, config.detect_failure)
+    let control = Link::open(&resources.engine, to, config.detect_failure)
         .map_err(|status| resources.unreachable(&name, status))?;
-    let handshake = Handshake { resources: &resources, lifeline: &lifeline, listened, name: &name };
+    let handshake = Handshake { resources: &resources, control: &control, listened, name: &name };
     let finished = tokio::time::timeout(config.connect_timeout, handshake.run()).await;
     let (connection, local) = finished.map_err(|_| resources.timed_out(&name))??;
-    let socket = lifeline.watch_link(config.dead_peer_timeout);
+    let socket = control.watch_link(config.dead_peer_timeout);
     let muted = socket.and_then(|socket| hold_back_hang_up(&connection, socket));
     tracing::debug!(peer = %connection.peer_addr, transports = %connection.route.transports, "connected");
-    resources.runtime.spawn(supervise(connection.clone(), Links { local, lifeline }, muted));
+    resources.runtime.spawn(supervise(connection.clone(), Links { local, control }, muted));
     Ok(Handle(connection))
 }
 
 /// ucxx closes without a flush, so its last messages may still be in the data socket.
-fn hold_back_hang_up(connection: &Connection, socket: Found) -> Option<Muted<Sessions>> {
+fn hold_back_hang_up(connection: &Connection, socket: UcxSocket) -> Option<HeldHangUp<Sessions>> {
     // Without failure detection it does flush, and then waits for an answer to its hang-up.
     let needed = connection.is_python()
         && connection.resources.config.detect_failure
         && connection.route.transports.host() == Transport::Tcp;
-    let muted = needed.then(|| Muted::new(&connection.engine, socket))?;
+    let muted = needed.then(|| HeldHangUp::new(&connection.engine, socket))?;
     let peer = connection.peer_addr;
     muted.inspect_err(|cause| tracing::warn!("{peer}'s close may cut off its data: {cause}")).ok()
 }
 
 struct Handshake<'a> {
     resources: &'a Arc<Resources>,
-    lifeline: &'a Link,
+    control: &'a Link,
     listened: bool,
     name: &'a str,
 }
 
-/// What UCX says of the lifeline before the greeting. It may add lanes later.
+/// What UCX says of the control before the greeting. It may add lanes later.
 struct Path {
     local_addr: SocketAddr,
     peer_addr: SocketAddr,
@@ -86,7 +86,7 @@ impl Handshake<'_> {
             (peer, their_cuda) =
                 (Peer::Rust { id: theirs as u32, version, limits: hello.limits }, hello.cuda);
             if hello.host != 0 && hello.host == self.resources.host {
-                neighbour = self.share_memory(hello.landmark).await?;
+                neighbour = self.share_memory(hello.guard_page).await?;
             }
         }
         let (local, ledger, borrower, remote) = match neighbour {
@@ -95,7 +95,7 @@ impl Handshake<'_> {
             }
             None => (None, None, None, None),
         };
-        let link = local.as_ref().map_or(self.lifeline, |local| &local.link);
+        let link = local.as_ref().map_or(self.control, |local| &local.link);
         let lanes = match (link.lanes(), &peer) {
             (Ok(lanes), _) => lanes,
             // It has left, but what it sent is still to be read.
@@ -123,7 +123,7 @@ impl Handshake<'_> {
             // Records may follow this step, so it comes after the session is there to take them.
             // The flush makes sure that the peer has it, even if this process exits at once.
             self.exchange(&[]).await?;
-            let _ = self.finish(self.lifeline.post(Worker::flush)).await;
+            let _ = self.finish(self.control.post(Worker::flush)).await;
         }
         Ok((connection, local))
     }
@@ -153,8 +153,8 @@ impl Handshake<'_> {
 
     fn path(&self) -> Result<Path> {
         let unreachable = |status| self.resources.unreachable(self.name, status);
-        let (local_addr, peer_addr) = self.lifeline.addresses().map_err(unreachable)?;
-        Ok(Path { local_addr, peer_addr, lanes: self.lifeline.lanes().map_err(unreachable)? })
+        let (local_addr, peer_addr) = self.control.addresses().map_err(unreachable)?;
+        Ok(Path { local_addr, peer_addr, lanes: self.control.lanes().map_err(unreachable)? })
     }
 
     async fn hello(&self) -> Result<Hello> {
@@ -166,7 +166,7 @@ impl Handshake<'_> {
             cuda: self.resources.network.supports_cuda(),
             host: self.resources.host,
             limits: self.resources.config.limits,
-            landmark: self.resources.landmark,
+            guard_page: self.resources.guard_page,
         };
         let theirs = self.exchange(&ours.encode()).await?;
         let agreed = Hello::decode(&theirs).and_then(|theirs| match theirs.ucx == ours.ucx {
@@ -183,13 +183,13 @@ impl Handshake<'_> {
         });
         if agreed.is_err() {
             // So that the peer sees the same cause, and not just a reset.
-            let _ = self.finish(self.lifeline.post(Worker::flush)).await;
+            let _ = self.finish(self.control.post(Worker::flush)).await;
         }
         agreed
     }
 
     /// Tries to move to a worker of the connection's own. Both sides learn whether both could.
-    async fn share_memory(&self, their_landmark: u64) -> Result<Option<Neighbour>> {
+    async fn share_memory(&self, their_guard_page: u64) -> Result<Option<Neighbour>> {
         let resources = self.resources;
         let worker = self.local_worker().await;
         let ledger = worker.as_ref().ok().and_then(|_| {
@@ -219,9 +219,10 @@ impl Handshake<'_> {
         let borrower = theirs
             .filter(|_| local.is_ok())
             .and_then(|theirs| Borrower::open(theirs.process, theirs.ledger?).ok());
-        let remote = borrower.as_ref().filter(|_| resources.landmark != 0 && their_landmark != 0);
+        let remote =
+            borrower.as_ref().filter(|_| resources.guard_page != 0 && their_guard_page != 0);
         let remote = remote.and_then(|borrower| {
-            Remote::open(borrower, their_landmark as usize)
+            Remote::open(borrower, their_guard_page as usize)
                 .inspect_err(|cause| {
                     tracing::debug!("no direct copies with {}: {cause}", self.name)
                 })
@@ -284,13 +285,13 @@ impl Handshake<'_> {
 
     async fn write(&self, bytes: Vec<u8>) -> Result<()> {
         let region = Region::from(bytes);
-        self.finish(self.lifeline.post(|worker, id| worker.send_stream(id, &region))).await
+        self.finish(self.control.post(|worker, id| worker.send_stream(id, &region))).await
     }
 
     async fn read(&self, len: usize) -> Result<Vec<u8>> {
         let region = self.resources.staging.alloc(Stage::Host, len)?;
-        self.finish(self.lifeline.post(|worker, id| worker.recv_stream(id, &region))).await?;
-        Ok(Area::from(region).to_vec().unwrap_or_default())
+        self.finish(self.control.post(|worker, id| worker.recv_stream(id, &region))).await?;
+        Ok(AnyBuffer::from(region).to_vec().unwrap_or_default())
     }
 
     /// UCX leaves a stream receive waiting when its endpoint has failed.
@@ -298,10 +299,10 @@ impl Handshake<'_> {
         let outcome = tokio::select! {
             biased;
             outcome = request => outcome.map(drop),
-            status = self.lifeline.failed() => Err(status),
+            status = self.control.failed() => Err(status),
         };
         outcome.map_err(|status| {
-            self.resources.unreachable(self.name, self.lifeline.failure().unwrap_or(status))
+            self.resources.unreachable(self.name, self.control.failure().unwrap_or(status))
         })
     }
 }

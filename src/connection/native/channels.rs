@@ -6,12 +6,12 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use super::inbox::Inbox;
-use super::session::{Lane, Session};
-use super::wait::{Line, Place};
+use super::session::{Flow, Session};
+use super::wait::{WaitFor, WaitQueue};
 use super::{Connection, Peer};
 use crate::protocol::record::{LONGEST_REASON, Record, TAGS};
 use crate::protocol::{Malformed, credit};
-use crate::ucp::Later;
+use crate::ucp::Deferred;
 use crate::{Error, Message, Result, error};
 
 /// How one of a channel's four ends came about: `None` in the ordinary way, or by a reset.
@@ -19,9 +19,9 @@ type Ending = Option<Error>;
 
 #[derive(Default)]
 pub(super) struct Channel {
-    pub(super) lane: Lane,
+    pub(super) flow: Flow,
     pub(super) inbox: Inbox,
-    pub(super) watchers: Line,
+    pub(super) watchers: WaitQueue,
     we_ended: Option<Ending>,
     we_stopped: Option<Ending>,
     they_ended: Option<Ending>,
@@ -39,7 +39,7 @@ pub(super) struct Channels {
     we_may_open: usize,
     they_may_open: usize,
     unaccepted: VecDeque<(u32, Message)>,
-    pub(super) acceptors: Line,
+    pub(super) acceptors: WaitQueue,
 }
 
 impl Connection {
@@ -49,7 +49,7 @@ impl Connection {
             session.check_open()?;
             let worker = io.worker.as_mut().ok_or_else(super::shutdown)?;
             let channel = session.channels.open()?;
-            // A new lane is always admitted.
+            // A new flow is always admitted.
             session.admit(channel, credit::charge(header.len(), 0, false), 0)?;
             session.outbox.send(worker, |out| {
                 Record::Open { channel, header }.encode(out);
@@ -61,7 +61,7 @@ impl Connection {
 
     pub(crate) async fn accept_channel(&self) -> Result<(u32, Message)> {
         self.rust_limits("a channel")?;
-        self.wait(Place::Accept, |session, _, _| match session.channels.unaccepted.pop_front() {
+        self.wait(WaitFor::Accept, |session, _, _| match session.channels.unaccepted.pop_front() {
             Some((id, header)) => {
                 session.credit(id, credit::charge(header.raw_header().len(), 0, false));
                 Some(Ok((id, header)))
@@ -96,7 +96,7 @@ impl Connection {
 
     /// Waits until nothing more can be sent on the channel, and says why.
     pub(crate) async fn channel_stopped(&self, id: u32) -> Error {
-        self.wait(Place::Stopped(id), |session, _, _| {
+        self.wait(WaitFor::Stopped(id), |session, _, _| {
             let reason = session.channels.get(id).and_then(|channel| channel.refusal());
             reason.or_else(|| session.check_open().err())
         })
@@ -117,7 +117,7 @@ impl Connection {
 }
 
 impl Session {
-    fn end_sending(&mut self, id: u32, reason: Option<&str>, later: &mut Later) {
+    fn end_sending(&mut self, id: u32, reason: Option<&str>, later: &mut Deferred) {
         if self.channels.get(id).is_some_and(|channel| channel.we_ended.is_none()) {
             let _ = self
                 .channels
@@ -126,7 +126,7 @@ impl Session {
         }
     }
 
-    fn stop_reading(&mut self, id: u32, reason: Option<&str>, later: &mut Later) {
+    fn stop_reading(&mut self, id: u32, reason: Option<&str>, later: &mut Deferred) {
         let Some(channel) = self.channels.get(id).filter(|channel| channel.we_stopped.is_none())
         else {
             return;
@@ -154,7 +154,7 @@ impl Channels {
             we_may_open: their_limit,
             they_may_open: our_limit,
             unaccepted: VecDeque::new(),
-            acceptors: Line::default(),
+            acceptors: WaitQueue::default(),
         }
     }
 
@@ -211,7 +211,7 @@ impl Channels {
         &mut self,
         id: u32,
         header: Message,
-        later: &mut Later,
+        later: &mut Deferred,
     ) -> Result<(), Malformed> {
         if self.is_ours(id) || id == TAGS || self.by_id.contains_key(&id) || self.they_may_open == 0
         {
@@ -228,7 +228,7 @@ impl Channels {
         &mut self,
         id: u32,
         reason: Option<&str>,
-        later: &mut Later,
+        later: &mut Deferred,
     ) -> Result<(), Malformed> {
         self.update(id, later, |channel| channel.they_ended = Some(reason.map(Error::reset)))
     }
@@ -237,7 +237,7 @@ impl Channels {
         &mut self,
         id: u32,
         reason: Option<&str>,
-        later: &mut Later,
+        later: &mut Deferred,
     ) -> Result<(), Malformed> {
         self.update(id, later, |channel| channel.they_stopped = Some(reason.map(Error::reset)))
     }
@@ -245,7 +245,7 @@ impl Channels {
     fn update(
         &mut self,
         id: u32,
-        later: &mut Later,
+        later: &mut Deferred,
         change: impl FnOnce(&mut Channel),
     ) -> Result<(), Malformed> {
         let allowance =
@@ -272,7 +272,7 @@ impl Channels {
         id % 2 == self.next_id % 2
     }
 
-    pub(super) fn wake_all(&self, later: &mut Later) {
+    pub(super) fn wake_all(&self, later: &mut Deferred) {
         self.by_id.values().for_each(|channel| channel.wake_all(later));
         self.acceptors.wake_all(later);
     }
@@ -291,8 +291,8 @@ impl Channel {
         }
     }
 
-    fn wake_all(&self, later: &mut Later) {
-        for line in [&self.inbox.receivers, &self.lane.senders, &self.watchers] {
+    fn wake_all(&self, later: &mut Deferred) {
+        for line in [&self.inbox.receivers, &self.flow.senders, &self.watchers] {
             line.wake_all(later);
         }
     }

@@ -5,20 +5,20 @@ use std::ops::Range;
 use bytes::{Bytes, BytesMut};
 
 use super::Config;
-use super::delivery::{Body, Consignment, Offer, Slot, TINY};
-use super::session::{Session, lane_of};
+use super::delivery::{Body, PendingBulk, Slot, TINY, Unfinished};
+use super::session::{Session, flow_of};
 use super::wait::Source;
 use crate::memory::{Borrower, HOST_ALIGN, aligned_buffer, aligned_copy};
 use crate::message::{Frames, collect_small};
+use crate::protocol::descriptor::{self, Entry, FramePath, INLINE, MessageDescriptor, Totals};
 use crate::protocol::limits::Limits;
-use crate::protocol::parcel::{self, Entry, INLINE, Parcel, Route, Totals};
 use crate::protocol::record::{self, Record, TAGS};
-use crate::protocol::{LoanNote, Malformed, credit};
-use crate::ucp::Later;
+use crate::protocol::{LoanId, Malformed, credit};
+use crate::ucp::Deferred;
 use crate::{Frame, Message, Result, error};
 
 /// What it takes to turn active messages into deliveries.
-pub(super) struct Intake {
+pub(super) struct Decoder {
     connection: u32,
     limits: Limits,
     header_depth: usize,
@@ -31,7 +31,7 @@ pub(super) struct Intake {
 
 impl Session {
     #[inline]
-    pub(super) fn arrive(&mut self, sequence: u8, record: &[u8], later: &mut Later) {
+    pub(super) fn arrive(&mut self, sequence: u8, record: &[u8], later: &mut Deferred) {
         if self.failure.is_some() {
             // Both sides may have aborted, and each waits to hear from the other.
             self.got_abort |= Record::decode(record) == Ok(Record::Abort);
@@ -42,14 +42,14 @@ impl Session {
     }
 
     #[inline]
-    fn assemble(&mut self, sequence: u8, record: &[u8], later: &mut Later) -> Result<()> {
-        let intake = &mut self.intake;
-        if sequence != std::mem::replace(&mut intake.sequence, sequence.wrapping_add(1)) {
+    fn assemble(&mut self, sequence: u8, record: &[u8], later: &mut Deferred) -> Result<()> {
+        let decoder = &mut self.decoder;
+        if sequence != std::mem::replace(&mut decoder.sequence, sequence.wrapping_add(1)) {
             return Err(Malformed("a record is missing or out of order").into());
         }
-        let ((mut whole, len), bytes) = match (Record::decode(record)?, intake.partial.take()) {
+        let ((mut whole, len), bytes) = match (Record::decode(record)?, decoder.partial.take()) {
             (Record::First { len, align, bytes }, None)
-                if len as usize <= intake.limits.longest_record() =>
+                if len as usize <= decoder.limits.longest_record() =>
             {
                 ((aligned_buffer(len as usize, align.into()), len as usize), bytes)
             }
@@ -63,14 +63,14 @@ impl Session {
         }
         whole.extend_from_slice(bytes);
         if whole.len() < len {
-            intake.partial = Some((whole, len));
+            decoder.partial = Some((whole, len));
             return Ok(());
         }
         let whole = whole.freeze();
         self.act(Record::decode(&whole)?, Some(&whole), later)
     }
 
-    fn act_on_each(&mut self, mut records: &[u8], later: &mut Later) -> Result<()> {
+    fn act_on_each(&mut self, mut records: &[u8], later: &mut Deferred) -> Result<()> {
         while !records.is_empty() && self.failure.is_none() {
             self.act(Record::decode(record::unbatch(&mut records)?)?, None, later)?;
         }
@@ -79,10 +79,15 @@ impl Session {
 
     /// `whole` holds the record's bytes, if they are already ours to keep.
     #[inline(always)]
-    fn act(&mut self, record: Record<'_>, whole: Option<&Bytes>, later: &mut Later) -> Result<()> {
+    fn act(
+        &mut self,
+        record: Record<'_>,
+        whole: Option<&Bytes>,
+        later: &mut Deferred,
+    ) -> Result<()> {
         match record {
             Record::Tag { tag, payload } if payload.len() <= INLINE => {
-                self.intake.limits.check(0, 0, payload.len())?;
+                self.decoder.limits.check(0, 0, payload.len())?;
                 let charge = self.charge(TAGS, credit::charge(payload.len(), 0, false))?;
                 self.stats.received.count(&Totals { payload: payload.len(), ..Totals::default() });
                 if payload.len() <= TINY {
@@ -92,12 +97,12 @@ impl Session {
                 }
                 Ok(())
             }
-            Record::TagParcel { tag, parcel } => {
-                self.parcel(Source::Tag(tag), TAGS, parcel, whole, later)
+            Record::TagDescriptor { tag, descriptor } => {
+                self.descriptor(Source::Tag(tag), TAGS, descriptor, whole, later)
             }
-            Record::Message { channel, parcel } => {
+            Record::Message { channel, descriptor } => {
                 self.channels.check_arrival(channel)?;
-                self.parcel(Source::Channel(channel), channel, parcel, whole, later)
+                self.descriptor(Source::Channel(channel), channel, descriptor, whole, later)
             }
             _ => self.control(record, later),
         }
@@ -110,42 +115,42 @@ impl Session {
         charge: usize,
         payload: &[u8],
         whole: Option<&Bytes>,
-        later: &mut Later,
+        later: &mut Deferred,
     ) {
         self.deliver(Source::Tag(tag), charge, Body::Bytes(keep(payload, 0, whole)), later);
     }
 
-    fn control(&mut self, record: Record<'_>, later: &mut Later) -> Result<()> {
+    fn control(&mut self, record: Record<'_>, later: &mut Deferred) -> Result<()> {
         match record {
             Record::Open { channel, header } => {
-                self.intake.limits.check(header.len(), 0, 0)?;
+                self.decoder.limits.check(header.len(), 0, 0)?;
                 let header = Message::from_parts(
                     Bytes::copy_from_slice(header),
                     Frames::new(),
-                    self.intake.header_depth,
+                    self.decoder.header_depth,
                 );
                 let charge = credit::charge(header.raw_header().len(), 0, false);
                 self.channels.opened_by_peer(channel, header, later)?;
                 self.charge(channel, charge)?;
             }
-            Record::Credit { lane, window, connection } => {
-                let account = lane_of(&mut self.tag_lane, &mut self.channels, lane);
+            Record::Credit { flow, window, connection } => {
+                let account = flow_of(&mut self.tag_flow, &mut self.channels, flow);
                 self.credits.refund(
                     account.map(|account| &mut account.window),
                     window,
                     connection,
                 )?;
-                for lane in self.crowded_out.drain().chain([lane]) {
-                    if let Some(account) = lane_of(&mut self.tag_lane, &mut self.channels, lane) {
+                for flow in self.crowded_out.drain().chain([flow]) {
+                    if let Some(account) = flow_of(&mut self.tag_flow, &mut self.channels, flow) {
                         account.senders.wake(0, later);
                     }
                 }
             }
-            Record::Blocked { lane } => {
-                if let Some(account) = lane_of(&mut self.tag_lane, &mut self.channels, lane)
+            Record::Blocked { flow } => {
+                if let Some(account) = flow_of(&mut self.tag_flow, &mut self.channels, flow)
                     && let Some((window, connection)) = self.credits.blocked(&mut account.window)
                 {
-                    self.outbox.queue(Record::Credit { lane, window, connection });
+                    self.outbox.queue(Record::Credit { flow, window, connection });
                 }
             }
             Record::End { channel, reason } => {
@@ -177,44 +182,46 @@ impl Session {
         Ok(())
     }
 
-    fn parcel(
+    fn descriptor(
         &mut self,
         source: Source,
-        lane: u32,
+        flow: u32,
         bytes: &[u8],
         whole: Option<&Bytes>,
-        later: &mut Later,
+        later: &mut Deferred,
     ) -> Result<()> {
-        let parcel = Parcel::decode(bytes)?;
-        let frames = parcel.entries().len();
-        if lane == TAGS && (frames != 1 || parcel.header_len > 0) {
+        let descriptor = MessageDescriptor::decode(bytes)?;
+        let frames = descriptor.entries().len();
+        if flow == TAGS && (frames != 1 || descriptor.header_len > 0) {
             return Err(Malformed("a tag has a header or several frames").into());
         }
-        self.intake.limits.check(
-            parcel.header_len,
-            if lane == TAGS { 0 } else { frames },
-            parcel.totals.payload,
+        self.decoder.limits.check(
+            descriptor.header_len,
+            if flow == TAGS { 0 } else { frames },
+            descriptor.totals.payload,
         )?;
-        let charge = self
-            .charge(lane, credit::charge(parcel.contents.len(), frames, parcel.totals.has_bulk))?;
-        let body = self.intake.unpack(&parcel, lane == TAGS, whole)?;
-        self.stats.received.count(&parcel.totals);
-        self.offered += usize::from(parcel.totals.has_bulk);
+        let charge = self.charge(
+            flow,
+            credit::charge(descriptor.contents.len(), frames, descriptor.totals.has_bulk),
+        )?;
+        let body = self.decoder.unpack(&descriptor, flow == TAGS, whole)?;
+        self.stats.received.count(&descriptor.totals);
+        self.offered += usize::from(descriptor.totals.has_bulk);
         self.deliver(source, charge, body, later);
         Ok(())
     }
 
     #[inline]
-    fn charge(&mut self, lane: u32, charge: usize) -> Result<usize, Malformed> {
+    fn charge(&mut self, flow: u32, charge: usize) -> Result<usize, Malformed> {
         let account =
-            lane_of(&mut self.tag_lane, &mut self.channels, lane).filter(|_| !self.got_goodbye);
+            flow_of(&mut self.tag_flow, &mut self.channels, flow).filter(|_| !self.got_goodbye);
         self.credits
             .arrived(&mut account.ok_or(Malformed("data came after a goodbye"))?.window, charge)?;
         Ok(charge)
     }
 }
 
-impl Intake {
+impl Decoder {
     pub(super) fn new(connection: u32, config: &Config, borrower: Option<Borrower>) -> Self {
         let Config { limits, header_depth, packing, .. } = *config;
         Self { connection, limits, header_depth, packing, sequence: 0, partial: None, borrower }
@@ -225,7 +232,7 @@ impl Intake {
         (self.partial, self.borrower) = (None, None);
     }
 
-    fn borrow(&mut self, note: Option<LoanNote>, len: usize) -> Result<Bytes> {
+    fn borrow(&mut self, note: Option<LoanId>, len: usize) -> Result<Bytes> {
         let (Some(borrower), Some(note)) = (&mut self.borrower, note) else {
             return Err(Malformed("it lent memory without a ledger").into());
         };
@@ -237,39 +244,46 @@ impl Intake {
         })
     }
 
-    fn unpack(&mut self, parcel: &Parcel<'_>, is_tag: bool, whole: Option<&Bytes>) -> Result<Body> {
-        if let (true, Some(note)) = (is_tag, parcel.notes().next()) {
-            return self.borrow(Some(note), parcel.totals.lent).map(Body::Bytes);
+    fn unpack(
+        &mut self,
+        descriptor: &MessageDescriptor<'_>,
+        is_tag: bool,
+        whole: Option<&Bytes>,
+    ) -> Result<Body> {
+        if let (true, Some(note)) = (is_tag, descriptor.notes().next()) {
+            return self.borrow(Some(note), descriptor.totals.lent).map(Body::Bytes);
         }
-        let separate = parcel.bulk.separate || !self.packing;
-        let contents = keep(parcel.contents, parcel.header_len, whole);
+        let separate = descriptor.bulk.separate || !self.packing;
+        let contents = keep(descriptor.contents, descriptor.header_len, whole);
         let part = |range: Range<usize>| match separate || range.is_empty() {
             true => aligned_copy(&contents[range], 0),
             false => contents.slice(range),
         };
-        let mut end = parcel.header_len;
+        let mut end = descriptor.header_len;
         let mut next_inline = |len| {
-            let start = parcel.header_len + parcel::inline_offset(end - parcel.header_len);
+            let start =
+                descriptor.header_len + descriptor::inline_offset(end - descriptor.header_len);
             end = start + len;
             start..end
         };
-        let header = part(0..parcel.header_len);
-        let complete = !parcel.totals.has_bulk && !parcel.totals.has_device;
-        if complete && !is_tag && !separate && parcel.notes().next().is_none() {
-            let frames = collect_small(parcel.entries().map(|entry| match entry.len {
+        let header = part(0..descriptor.header_len);
+        let complete = !descriptor.totals.has_bulk && !descriptor.totals.has_device;
+        if complete && !is_tag && !separate && descriptor.notes().next().is_none() {
+            let frames = collect_small(descriptor.entries().map(|entry| match entry.len {
                 0 => Frame::default(),
                 len => Frame::Host(contents.slice(next_inline(len))),
             }));
             return Ok(Body::Message(Message::from_parts(header, frames, self.header_depth)));
         }
 
-        let (mut slots, mut notes) = (Vec::with_capacity(parcel.entries().len()), parcel.notes());
-        for entry in parcel.entries() {
-            slots.push(match entry.route {
-                Route::Inline if entry.len == 0 => Slot::Frame(Frame::default()),
-                Route::Inline => Slot::Frame(Frame::Host(part(next_inline(entry.len)))),
-                Route::Lent => Slot::Frame(Frame::Host(self.borrow(notes.next(), entry.len)?)),
-                Route::Alone | Route::NewPack | Route::Packed => Slot::Absent,
+        let (mut slots, mut notes) =
+            (Vec::with_capacity(descriptor.entries().len()), descriptor.notes());
+        for entry in descriptor.entries() {
+            slots.push(match entry.path {
+                FramePath::Inline if entry.len == 0 => Slot::Frame(Frame::default()),
+                FramePath::Inline => Slot::Frame(Frame::Host(part(next_inline(entry.len)))),
+                FramePath::Lent => Slot::Frame(Frame::Host(self.borrow(notes.next(), entry.len)?)),
+                FramePath::Alone | FramePath::NewPack | FramePath::Packed => Slot::Absent,
             });
         }
         if complete {
@@ -279,14 +293,14 @@ impl Intake {
                 false => Body::Message(Message::from_parts(header, frames, self.header_depth)),
             });
         }
-        let offer = parcel.totals.has_bulk.then(|| Offer {
-            tag: parcel::bulk_tag(self.connection, parcel.bulk.transfer),
-            bulk: Some(parcel.bulk),
-            segments: parcel::segments(parcel.entries()),
+        let offer = descriptor.totals.has_bulk.then(|| PendingBulk {
+            tag: descriptor::bulk_tag(self.connection, descriptor.bulk.transfer),
+            bulk: Some(descriptor.bulk),
+            segments: descriptor::segments(descriptor.entries()),
         });
-        Ok(Body::Consignment(Box::new(Consignment {
+        Ok(Body::Unfinished(Box::new(Unfinished {
             header: Message::from_parts(header, Frames::new(), self.header_depth),
-            infos: parcel.entries().map(Entry::info).collect(),
+            infos: descriptor.entries().map(Entry::info).collect(),
             slots,
             separate,
             offer,

@@ -1,4 +1,4 @@
-//! Receiving tags and messages. Every receive is cancel-safe: see [`Claim`].
+//! Receiving tags and messages. Every receive is cancel-safe: see [`Taken`].
 
 use std::future::poll_fn;
 use std::ops::Deref;
@@ -8,14 +8,14 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures::future::Either;
 
-use super::delivery::{Body, Claim, Delivery, Target};
+use super::delivery::{Body, Delivery, Taken, Target};
 use super::session::{Io, Session};
-use super::wait::{Place, Source, Ticket, Waiter};
+use super::wait::{Source, WaitFor, WaitKey, Waiter};
 use super::{Connection, Framing, Peer};
-use crate::memory::{Extent, aligned_copy};
-use crate::protocol::parcel::INLINE;
+use crate::memory::{Location, aligned_copy};
+use crate::protocol::descriptor::INLINE;
 use crate::protocol::python::wire_tag;
-use crate::ucp::Patience;
+use crate::ucp::WaitMode;
 use crate::{BufferError, Frame, FrameInfo, Lease, MemoryKind, Message, RecvBuffer, Result, error};
 
 /// What a receiver finds.
@@ -43,7 +43,7 @@ impl Connection {
             Body::Bytes(bytes) => Ok(Frame::Host(bytes)),
             Body::Tiny { len, bytes } => Ok(Frame::Host(aligned_copy(&bytes[..len], 0))),
             _ => {
-                let message = Box::pin(Claim::new(self, source, delivery).land(Vec::new())).await?;
+                let message = Box::pin(Taken::new(self, source, delivery).land(Vec::new())).await?;
                 Ok(message.into_frames().into_iter().next().unwrap_or_default())
             }
         }
@@ -52,7 +52,7 @@ impl Connection {
     pub(crate) async fn recv_multi(self: &Arc<Self>, tag: Option<u64>) -> Result<Vec<Frame>> {
         let source = self.tag_source(tag);
         let delivery = self.next(source, Framing::Multi).await?.expect("only channels end");
-        Ok(Claim::new(self, source, delivery).land(Vec::new()).await?.into_frames())
+        Ok(Taken::new(self, source, delivery).land(Vec::new()).await?.into_frames())
     }
 
     pub(crate) fn recv_tag_into<B: RecvBuffer>(
@@ -62,10 +62,12 @@ impl Connection {
     ) -> impl Future<Output = Result<(B, usize), BufferError<B>>> + Send {
         let (Some(_), Some(tag), Peer::Rust { .. }) = (buffer.host_mut(), tag, &self.peer) else {
             // A stream's position is marked now, on the caller's thread.
-            let extent = buffer.extent_mut();
+            let location = buffer.location_mut();
             return Either::Right(Box::pin(async move {
-                match extent {
-                    Ok(extent) => self.land_in(self.tag_source(tag), None, buffer, extent).await,
+                match location {
+                    Ok(location) => {
+                        self.land_in(self.tag_source(tag), None, buffer, location).await
+                    }
                     Err(error) => Err(BufferError::new(error, Some(buffer))),
                 }
             }));
@@ -73,14 +75,13 @@ impl Connection {
         Either::Left(async move {
             let (source, mut taken) = (Source::Tag(tag), None);
             let into = buffer.host_mut().unwrap_or_default();
-            let mut waiter = Waiter::new(self, Place::Inbox(source));
-            let copied =
-                poll_fn(|cx| self.poll_copy(cx, tag, into, &mut waiter.ticket, &mut taken));
+            let mut waiter = Waiter::new(self, WaitFor::Inbox(source));
+            let copied = poll_fn(|cx| self.poll_copy(cx, tag, into, &mut waiter.key, &mut taken));
             match (copied.await, taken) {
                 (Ok(len), None) => Ok((buffer, len)),
                 (Ok(_), delivery) => {
-                    let extent = buffer.extent();
-                    Box::pin(self.land_in(source, delivery, buffer, extent)).await
+                    let location = buffer.location();
+                    Box::pin(self.land_in(source, delivery, buffer, location)).await
                 }
                 (Err(error), _) => Err(BufferError::new(error, Some(buffer))),
             }
@@ -94,11 +95,11 @@ impl Connection {
         cx: &mut Context<'_>,
         tag: u64,
         into: &mut [u8],
-        ticket: &mut Ticket,
+        key: &mut WaitKey,
         taken: &mut Option<Box<Delivery>>,
     ) -> Poll<Result<usize>> {
         let source = Source::Tag(tag);
-        self.poll_wait(cx, Place::Inbox(source), Patience::Spin, ticket, |session, _, ahead| {
+        self.poll_wait(cx, WaitFor::Inbox(source), WaitMode::Spin, key, |session, _, ahead| {
             let queue = session.tags.get(tag).map(|inbox| &mut inbox.deliveries);
             let Some(queue) = queue.filter(|queue| ahead < queue.len()) else {
                 return session.end().map(Err);
@@ -126,17 +127,17 @@ impl Connection {
         source: Source,
         delivery: Option<Box<Delivery>>,
         buffer: B,
-        extent: Extent,
+        location: Location,
     ) -> Result<(B, usize), BufferError<B>> {
-        let claim = delivery.map(|delivery| Claim::new(self, source, *delivery));
-        let (lease, area) = Lease::new(buffer, extent);
+        let claim = delivery.map(|delivery| Taken::new(self, source, *delivery));
+        let (lease, area) = Lease::new(buffer, location);
         let landing = async move {
             if area.device().is_some() {
                 self.resources.check_cuda()?;
             }
             let mut claim = match claim {
                 Some(claim) => claim,
-                None => Claim::new(
+                None => Taken::new(
                     self,
                     source,
                     self.next(source, Framing::Plain).await?.expect("only channels end"),
@@ -158,7 +159,7 @@ impl Connection {
             None => Ok(None),
             Some(Delivery { body: Body::Message(message), .. }) => Ok(Some(message)),
             Some(delivery) => {
-                Box::pin(Claim::new(self, source, delivery).land(Vec::new())).await.map(Some)
+                Box::pin(Taken::new(self, source, delivery).land(Vec::new())).await.map(Some)
             }
         }
     }
@@ -167,10 +168,10 @@ impl Connection {
     pub(crate) async fn recv_header<C: Deref<Target = Arc<Self>>>(
         owner: C,
         channel: u32,
-    ) -> Result<Option<Claim<C>>> {
+    ) -> Result<Option<Taken<C>>> {
         let source = owner.channel_source(channel);
         let Some(delivery) = owner.next(source, Framing::Dask).await? else { return Ok(None) };
-        let mut claim = Claim::new(owner, source, delivery);
+        let mut claim = Taken::new(owner, source, delivery);
         claim.describe().await?;
         Ok(Some(claim))
     }
@@ -180,11 +181,11 @@ impl Connection {
         &self,
         cx: &mut Context<'_>,
         channel: u32,
-        ticket: &mut Ticket,
+        key: &mut WaitKey,
     ) -> Poll<Result<Option<Bytes>>> {
         let source = Source::Channel(channel);
         // Spinning would hold up the task that is to answer what was last read.
-        self.poll_wait(cx, Place::Inbox(source), Patience::Glance, ticket, |session, io, ahead| {
+        self.poll_wait(cx, WaitFor::Inbox(source), WaitMode::Glance, key, |session, io, ahead| {
             Some(match session.next(io, source, Framing::Plain, ahead)? {
                 Ok(Next::Delivery(Delivery { body: Body::Message(message), .. })) if message.frames().len() == 1 => {
                     Ok(message.frames()[0].as_host().cloned())
@@ -198,13 +199,13 @@ impl Connection {
         })
     }
 
-    pub(crate) fn stop_reading(&self, channel: u32, ticket: &mut Ticket) {
-        self.leave(Place::Inbox(Source::Channel(channel)), ticket);
+    pub(crate) fn stop_reading(&self, channel: u32, key: &mut WaitKey) {
+        self.leave(WaitFor::Inbox(Source::Channel(channel)), key);
     }
 
     pub(crate) async fn probe(&self, tag: Option<u64>) -> Result<FrameInfo> {
         let source = self.tag_source(tag);
-        self.wait(Place::Probe, |session, io, _| session.probe(io, source).transpose()).await
+        self.wait(WaitFor::Probe, |session, io, _| session.probe(io, source).transpose()).await
     }
 
     pub(crate) fn try_probe(&self, tag: Option<u64>) -> Result<Option<FrameInfo>> {
@@ -215,7 +216,7 @@ impl Connection {
 
     #[inline]
     async fn next(self: &Arc<Self>, source: Source, framing: Framing) -> Result<Option<Delivery>> {
-        let next = self.wait(Place::Inbox(source), |session, io, ahead| {
+        let next = self.wait(WaitFor::Inbox(source), |session, io, ahead| {
             session.next(io, source, framing, ahead)
         });
         Ok(match (next.await?, source) {

@@ -12,13 +12,13 @@ use smallvec::smallvec;
 use super::outgoing::Outgoing;
 use super::session::{Io, Session};
 use super::transfer::Transfer;
-use super::wait::{Place, Source, Ticket, Waiter};
+use super::wait::{Source, WaitFor, WaitKey, Waiter};
 use super::{Connection, Framing, Peer};
-use crate::memory::{Area, Extent, Layout, Loan};
+use crate::memory::{AnyBuffer, Layout, Loan, Location};
 use crate::protocol::credit;
-use crate::protocol::parcel::{Entry, INLINE, Parcel, Route, Segment, Totals};
+use crate::protocol::descriptor::{Entry, FramePath, INLINE, MessageDescriptor, Segment, Totals};
 use crate::protocol::record::{Record, TAGS};
-use crate::ucp::{Job, Patience};
+use crate::ucp::{Job, WaitMode};
 use crate::{BufferError, Frame, Lease, MemoryKind, Message, Result, SendBuffer, pace};
 
 impl Connection {
@@ -30,8 +30,8 @@ impl Connection {
     ) -> impl Future<Output = Result<B, BufferError<B>>> + Send {
         let (Some(_), Some(tag), Peer::Rust { .. }) = (buffer.host(), tag, &self.peer) else {
             // A stream's position is marked now, on the caller's thread.
-            let extent = buffer.extent();
-            return Either::Right(Box::pin(self.send_buffer(tag, buffer, extent)));
+            let location = buffer.location();
+            return Either::Right(Box::pin(self.send_buffer(tag, buffer, location)));
         };
         Either::Left(async move {
             let bytes = buffer.host().unwrap_or_default();
@@ -40,8 +40,8 @@ impl Connection {
             } else if let Some(loan) = self.lend(bytes.len(), || buffer.shared()) {
                 self.send_loan(tag, bytes.len(), loan).await
             } else {
-                let extent = buffer.extent();
-                return Box::pin(self.send_buffer(Some(tag), buffer, extent)).await;
+                let location = buffer.location();
+                return Box::pin(self.send_buffer(Some(tag), buffer, location)).await;
             };
             pace::proceed().await;
             match sent {
@@ -53,7 +53,7 @@ impl Connection {
 
     #[inline]
     fn send_inline(&self, tag: u64, payload: &[u8]) -> impl Future<Output = Result<()>> {
-        let (mut waiter, mut blocked) = (Waiter::new(self, Place::Credit(TAGS)), None);
+        let (mut waiter, mut blocked) = (Waiter::new(self, WaitFor::Credit(TAGS)), None);
         poll_fn(move |cx| self.poll_send_inline(cx, tag, payload, &mut waiter, &mut blocked))
     }
 
@@ -70,13 +70,13 @@ impl Connection {
         let charge = credit::charge(payload.len(), 0, false);
         self.poll_wait(
             cx,
-            Place::Credit(TAGS),
-            Patience::Spin,
-            &mut waiter.ticket,
+            WaitFor::Credit(TAGS),
+            WaitMode::Spin,
+            &mut waiter.key,
             |session, io, ahead| {
                 session.try_commit(
                     io,
-                    Commit { lane: TAGS, charge, totals },
+                    Commit { flow: TAGS, charge, totals },
                     ahead,
                     blocked,
                     |out| {
@@ -90,11 +90,11 @@ impl Connection {
 
     async fn send_loan(&self, tag: u64, len: usize, loan: Loan<'_>) -> Result<()> {
         self.rust_limits("a tag")?.check(0, 0, len)?;
-        let entry = Entry { len, kind: MemoryKind::Host, route: Route::Lent };
+        let entry = Entry { len, kind: MemoryKind::Host, path: FramePath::Lent };
         let totals = Totals { payload: len, lent: len, ..Totals::default() };
-        self.commit(Commit { lane: TAGS, charge: credit::charge(0, 1, false), totals }, |out| {
-            Record::TagParcel { tag, parcel: &[] }.encode(out);
-            Parcel::encode(
+        self.commit(Commit { flow: TAGS, charge: credit::charge(0, 1, false), totals }, |out| {
+            Record::TagDescriptor { tag, descriptor: &[] }.encode(out);
+            MessageDescriptor::encode(
                 out,
                 self.route.bulk(false),
                 &[entry],
@@ -112,14 +112,14 @@ impl Connection {
         self: &Arc<Self>,
         tag: Option<u64>,
         buffer: B,
-        extent: Extent,
+        location: Location,
     ) -> Result<B, BufferError<B>> {
-        let (lease, area) = Lease::new(buffer, extent);
+        let (lease, area) = Lease::new(buffer, location);
         let sent = pace::after(self.send_area(tag, area)).await;
         lease.finish(sent).map(|(buffer, ())| buffer)
     }
 
-    async fn send_area(self: &Arc<Self>, tag: Option<u64>, area: Area) -> Result<()> {
+    async fn send_area(self: &Arc<Self>, tag: Option<u64>, area: AnyBuffer) -> Result<()> {
         let (Some(tag), Peer::Rust { .. }) = (tag, &self.peer) else {
             return self.send_python(tag, Framing::Plain, vec![area]).await;
         };
@@ -127,10 +127,11 @@ impl Connection {
         if let Some(bytes) = (len <= INLINE).then(|| area.to_vec()).flatten() {
             return self.send_inline(tag, &bytes).await;
         }
-        let entry = Entry { len, kind, route: if len == 0 { Route::Inline } else { Route::Alone } };
+        let entry =
+            Entry { len, kind, path: if len == 0 { FramePath::Inline } else { FramePath::Alone } };
         let mut outgoing = Outgoing { entries: smallvec![entry], ..Outgoing::default() };
         outgoing.totals.add(entry);
-        self.send_parcel(Source::Tag(tag), &mut outgoing, |_| Layout::whole(area.clone())).await
+        self.send_descriptor(Source::Tag(tag), &mut outgoing, |_| Layout::whole(area.clone())).await
     }
 
     pub(crate) async fn send_message(
@@ -139,7 +140,7 @@ impl Connection {
         message: Message,
     ) -> Result<()> {
         let sent = if self.is_python() {
-            let header = Area::from(Frame::Host(message.raw_header().clone()));
+            let header = AnyBuffer::from(Frame::Host(message.raw_header().clone()));
             let frames = (0..message.frames().len()).map(|index| message.area(index));
             let parts = [header].into_iter().chain(frames).collect();
             Box::pin(self.send_python(None, Framing::Dask, parts)).await
@@ -147,7 +148,7 @@ impl Connection {
             let (header, frames) = (message.raw_header(), message.frames());
             let mut outgoing = Outgoing { header, frames, ..Outgoing::default() };
             self.route_frames(&mut outgoing);
-            self.send_parcel(Source::Channel(channel), &mut outgoing, |segment| {
+            self.send_descriptor(Source::Channel(channel), &mut outgoing, |segment| {
                 message.layout(segment)
             })
             .await
@@ -157,14 +158,14 @@ impl Connection {
     }
 
     /// `lay_out` gives the memory of a segment of bulk data.
-    async fn send_parcel(
+    async fn send_descriptor(
         self: &Arc<Self>,
         to: Source,
         outgoing: &mut Outgoing<'_>,
         lay_out: impl Fn(&Segment) -> Layout,
     ) -> Result<()> {
         let Outgoing { header, frames, ref entries, totals, ref mut loans } = *outgoing;
-        let (lane, counted) = match to {
+        let (flow, counted) = match to {
             Source::Tag(_) => (TAGS, 0),
             Source::Channel(channel) => (channel, entries.len()),
         };
@@ -177,15 +178,24 @@ impl Connection {
         let transfer =
             totals.has_bulk.then(|| self.prepare(&mut bulk, entries, lay_out)).transpose()?;
         let charge = credit::charge(header.len() + totals.inline, entries.len(), totals.has_bulk);
-        self.commit(Commit { lane, charge, totals }, |out| {
+        self.commit(Commit { flow, charge, totals }, |out| {
             match to {
-                Source::Tag(tag) => Record::TagParcel { tag, parcel: &[] }.encode(out),
-                Source::Channel(channel) => Record::Message { channel, parcel: &[] }.encode(out),
+                Source::Tag(tag) => Record::TagDescriptor { tag, descriptor: &[] }.encode(out),
+                Source::Channel(channel) => {
+                    Record::Message { channel, descriptor: &[] }.encode(out)
+                }
             }
             let inline =
-                entries.iter().zip(frames).filter(|(entry, _)| entry.route == Route::Inline);
+                entries.iter().zip(frames).filter(|(entry, _)| entry.path == FramePath::Inline);
             let inline = inline.filter_map(|(_, frame)| Some(&frame.as_host()?[..]));
-            Parcel::encode(out, bulk, entries, loans.iter().map(|loan| loan.note), header, inline)
+            MessageDescriptor::encode(
+                out,
+                bulk,
+                entries,
+                loans.iter().map(|loan| loan.note),
+                header,
+                inline,
+            )
         })
         .await?;
         loans.drain(..).for_each(Loan::sent);
@@ -238,7 +248,7 @@ impl Connection {
         encode: impl Fn(&mut Vec<u8>) -> usize,
     ) -> impl Future<Output = Result<()>> {
         let mut blocked = None;
-        self.wait(Place::Credit(commit.lane), move |session, io, ahead| {
+        self.wait(WaitFor::Credit(commit.flow), move |session, io, ahead| {
             session.try_commit(io, commit, ahead, &mut blocked, &encode)
         })
     }
@@ -256,10 +266,10 @@ impl Connection {
         let limits = self.rust_limits("a byte stream")?;
         let bytes = &bytes[..bytes.len().min(INLINE).min(limits.message_size.max(1))];
         limits.check(0, 1, bytes.len())?;
-        let entry = Entry { len: bytes.len(), kind: MemoryKind::Host, route: Route::Inline };
+        let entry = Entry { len: bytes.len(), kind: MemoryKind::Host, path: FramePath::Inline };
         let encode = |out: &mut Vec<u8>| {
-            Record::Message { channel, parcel: &[] }.encode(out);
-            Parcel::encode(
+            Record::Message { channel, descriptor: &[] }.encode(out);
+            MessageDescriptor::encode(
                 out,
                 self.route.bulk(false),
                 &[entry],
@@ -270,12 +280,12 @@ impl Connection {
         };
         let totals = Totals { payload: bytes.len(), ..Totals::default() };
         let commit =
-            Commit { lane: channel, charge: credit::charge(bytes.len(), 1, false), totals };
+            Commit { flow: channel, charge: credit::charge(bytes.len(), 1, false), totals };
         self.poll_wait(
             cx,
-            Place::Credit(channel),
-            Patience::Glance,
-            &mut write.ticket,
+            WaitFor::Credit(channel),
+            WaitMode::Glance,
+            &mut write.key,
             |session, io, ahead| {
                 Some(
                     session
@@ -287,21 +297,21 @@ impl Connection {
     }
 
     pub(crate) fn stop_writing(&self, channel: u32, write: &mut Write) {
-        self.leave(Place::Credit(channel), &mut write.ticket);
+        self.leave(WaitFor::Credit(channel), &mut write.key);
     }
 }
 
 /// What a byte stream keeps between calls of [`Connection::poll_write`].
 #[derive(Debug, Default)]
 pub(crate) struct Write {
-    ticket: Ticket,
+    key: WaitKey,
     blocked: Option<Instant>,
 }
 
 /// What sending one record adds to the session's accounts.
 #[derive(Clone, Copy)]
 struct Commit {
-    lane: u32,
+    flow: u32,
     charge: usize,
     totals: Totals,
 }
@@ -312,12 +322,12 @@ impl Session {
     fn try_commit(
         &mut self,
         io: &mut Io<'_>,
-        Commit { lane, charge, totals }: Commit,
+        Commit { flow, charge, totals }: Commit,
         ahead: usize,
         blocked: &mut Option<Instant>,
         encode: impl FnOnce(&mut Vec<u8>) -> usize,
     ) -> Option<Result<()>> {
-        match (self.admit(lane, charge, ahead), &mut io.worker) {
+        match (self.admit(flow, charge, ahead), &mut io.worker) {
             (Err(error), _) => Some(Err(error)),
             (_, None) => Some(Err(super::shutdown())),
             (Ok(false), _) => {

@@ -4,54 +4,54 @@ use std::net::SocketAddr;
 
 use rustc_hash::FxHashSet;
 
-use super::arrival::Intake;
+use super::arrival::Decoder;
 use super::channels::Channels;
-use super::delivery::{Body, Delivery, Offer};
+use super::delivery::{Body, Delivery, PendingBulk};
 use super::inbox::{Inbox, Tags};
 use super::outbox::Outbox;
 use super::python::Turns;
 use super::stats::EndpointStats;
 use super::transfer::Direction;
-use super::wait::{Line, Place, Source, Ticket};
+use super::wait::{Source, WaitFor, WaitKey, WaitQueue};
 use super::{Connection, Peer};
 use crate::memory::{Borrower, Remote};
 use crate::protocol::credit::{Credits, Window};
 use crate::protocol::record::{Record, TAGS};
-use crate::ucp::{Later, Worker};
+use crate::ucp::{Deferred, Worker};
 use crate::{Error, Result, error};
 
 /// What a session can use while its worker is locked.
 pub(super) struct Io<'a> {
     /// `None` once the worker has been destroyed.
     pub(super) worker: Option<&'a mut Worker>,
-    pub(super) later: &'a mut Later,
+    pub(super) later: &'a mut Deferred,
     pub(super) sleepers: &'a mut usize,
 }
 
 /// The flow control of one channel, or of all tags.
 #[derive(Default)]
-pub(super) struct Lane {
+pub(super) struct Flow {
     pub(super) window: Window,
-    pub(super) senders: Line,
+    pub(super) senders: WaitQueue,
 }
 
 pub(super) struct Session {
     pub(super) peer_addr: SocketAddr,
     pub(super) outbox: Outbox,
-    pub(super) intake: Intake,
+    pub(super) decoder: Decoder,
     /// The peer's memory, for as long as direct copies may reach it.
     pub(super) remote: Option<Remote>,
     pub(super) python: Option<Turns>,
     pub(super) stats: EndpointStats,
 
     pub(super) tags: Tags,
-    pub(super) tag_lane: Lane,
+    pub(super) tag_flow: Flow,
     pub(super) channels: Channels,
     pub(super) credits: Credits,
     /// Lanes whose senders wait for the connection's credit.
     pub(super) crowded_out: FxHashSet<u32>,
-    pub(super) probers: Line,
-    pub(super) watchers: Line,
+    pub(super) probers: WaitQueue,
+    pub(super) watchers: WaitQueue,
     pub(super) tickets: u64,
     pub(super) arrivals: u64,
 
@@ -60,7 +60,7 @@ pub(super) struct Session {
     pub(super) receiving: usize,
     pub(super) offered: usize,
     /// Offers for the supervisor to decline. They already count as being received.
-    pub(super) unwanted: Vec<Offer>,
+    pub(super) unwanted: Vec<PendingBulk>,
 
     /// This side's application has asked for the close.
     pub(super) closing: bool,
@@ -93,17 +93,17 @@ impl Session {
         Self {
             peer_addr: connection.peer_addr,
             outbox: Outbox::new(connection.endpoint, peer_id, connection.route.fragment, batches),
-            intake: Intake::new(connection.id, config, borrower),
+            decoder: Decoder::new(connection.id, config, borrower),
             remote,
             python,
             stats: EndpointStats::default(),
             tags: Tags::default(),
-            tag_lane: Lane::default(),
+            tag_flow: Flow::default(),
             channels: Channels::new(listened, config.limits.channels, theirs.channels),
             credits: Credits::new(config.limits, theirs),
             crowded_out: FxHashSet::default(),
-            probers: Line::default(),
-            watchers: Line::default(),
+            probers: WaitQueue::default(),
+            watchers: WaitQueue::default(),
             tickets: 0,
             arrivals: 0,
             sending: 0,
@@ -124,21 +124,21 @@ impl Session {
 
     /// Spends the credit for a record, if it is this sender's turn and there is enough.
     #[inline]
-    pub(super) fn admit(&mut self, lane: u32, charge: usize, ahead: usize) -> Result<bool> {
+    pub(super) fn admit(&mut self, flow: u32, charge: usize, ahead: usize) -> Result<bool> {
         self.check_open()?;
-        let window = match lane {
-            TAGS => &mut self.tag_lane.window,
-            channel => &mut self.channels.open_for_sending(channel)?.lane.window,
+        let window = match flow {
+            TAGS => &mut self.tag_flow.window,
+            channel => &mut self.channels.open_for_sending(channel)?.flow.window,
         };
         if ahead > 0 {
             return Ok(false);
         }
         let Err(refusal) = self.credits.spend(window, charge) else { return Ok(true) };
         if refusal.tell_peer {
-            self.outbox.queue(Record::Blocked { lane });
+            self.outbox.queue(Record::Blocked { flow });
         }
         if refusal.crowded {
-            self.crowded_out.insert(lane);
+            self.crowded_out.insert(flow);
         }
         Ok(false)
     }
@@ -160,7 +160,13 @@ impl Session {
 
     /// Queues what has arrived, or drops it if nobody will read it.
     #[inline(always)]
-    pub(super) fn deliver(&mut self, source: Source, charge: usize, body: Body, later: &mut Later) {
+    pub(super) fn deliver(
+        &mut self,
+        source: Source,
+        charge: usize,
+        body: Body,
+        later: &mut Deferred,
+    ) {
         self.arrivals += 1;
         let delivery = Delivery { order: self.arrivals, charge, body };
         match source {
@@ -182,7 +188,7 @@ impl Session {
         tag: u64,
         charge: usize,
         payload: &[u8],
-        later: &mut Later,
+        later: &mut Deferred,
     ) {
         self.arrivals += 1;
         let inbox = self.tags.open(tag);
@@ -214,17 +220,17 @@ impl Session {
 
     #[inline(always)]
     pub(super) fn taken(&mut self, source: Source, charge: usize) {
-        let lane = match source {
+        let flow = match source {
             Source::Tag(tag) => {
                 self.tags.tidy(tag);
                 TAGS
             }
             Source::Channel(id) => id,
         };
-        self.credit(lane, charge);
+        self.credit(flow, charge);
     }
 
-    pub(super) fn put_back(&mut self, source: Source, delivery: Delivery, later: &mut Later) {
+    pub(super) fn put_back(&mut self, source: Source, delivery: Delivery, later: &mut Deferred) {
         match source {
             Source::Tag(tag) => {
                 self.tags.open(tag).put_back(delivery, later);
@@ -237,8 +243,8 @@ impl Session {
         }
     }
 
-    pub(super) fn drop_unread(&mut self, lane: u32, mut delivery: Delivery, later: &mut Later) {
-        self.credit(lane, delivery.charge);
+    pub(super) fn drop_unread(&mut self, flow: u32, mut delivery: Delivery, later: &mut Deferred) {
+        self.credit(flow, delivery.charge);
         if let Some(offer) = delivery.body.take_offer()
             && self.start_receiving().is_ok()
         {
@@ -249,16 +255,16 @@ impl Session {
     }
 
     #[inline]
-    pub(super) fn credit(&mut self, lane: u32, charge: usize) {
+    pub(super) fn credit(&mut self, flow: u32, charge: usize) {
         let Some(account) =
-            lane_of(&mut self.tag_lane, &mut self.channels, lane).filter(|_| charge > 0)
+            flow_of(&mut self.tag_flow, &mut self.channels, flow).filter(|_| charge > 0)
         else {
             return;
         };
         if let Some((window, connection)) = self.credits.read(&mut account.window, charge)
             && !self.got_goodbye
         {
-            self.outbox.queue(Record::Credit { lane, window, connection });
+            self.outbox.queue(Record::Credit { flow, window, connection });
         }
     }
 
@@ -271,34 +277,34 @@ impl Session {
     }
 
     #[inline]
-    pub(super) fn position(&mut self, place: Place, ticket: &Ticket) -> usize {
+    pub(super) fn position(&mut self, place: WaitFor, key: &WaitKey) -> usize {
         let line = match place {
-            Place::Inbox(source) => self.inbox(source).map(|inbox| &mut inbox.receivers),
+            WaitFor::Inbox(source) => self.inbox(source).map(|inbox| &mut inbox.receivers),
             _ => self.line(place),
         };
-        line.map_or(0, |line| line.position(ticket))
+        line.map_or(0, |line| line.position(key))
     }
 
     #[inline]
-    pub(super) fn line(&mut self, place: Place) -> Option<&mut Line> {
+    pub(super) fn line(&mut self, place: WaitFor) -> Option<&mut WaitQueue> {
         Some(match place {
-            Place::Inbox(Source::Tag(tag)) => &mut self.tags.open(tag).receivers,
-            Place::Inbox(source) => &mut self.inbox(source)?.receivers,
-            Place::Credit(lane) => {
-                &mut lane_of(&mut self.tag_lane, &mut self.channels, lane)?.senders
+            WaitFor::Inbox(Source::Tag(tag)) => &mut self.tags.open(tag).receivers,
+            WaitFor::Inbox(source) => &mut self.inbox(source)?.receivers,
+            WaitFor::Credit(flow) => {
+                &mut flow_of(&mut self.tag_flow, &mut self.channels, flow)?.senders
             }
-            Place::Turn(tag) => self.python.as_mut()?.senders(tag),
-            Place::Probe => &mut self.probers,
-            Place::Accept => &mut self.channels.acceptors,
-            Place::Stopped(id) => &mut self.channels.get(id)?.watchers,
-            Place::State => &mut self.watchers,
+            WaitFor::Turn(tag) => self.python.as_mut()?.senders(tag),
+            WaitFor::Probe => &mut self.probers,
+            WaitFor::Accept => &mut self.channels.acceptors,
+            WaitFor::Stopped(id) => &mut self.channels.get(id)?.watchers,
+            WaitFor::State => &mut self.watchers,
         })
     }
 
     /// Passes on the turn of a task that has left a line.
-    pub(super) fn left(&mut self, place: Place, io: &mut Io<'_>) {
+    pub(super) fn left(&mut self, place: WaitFor, io: &mut Io<'_>) {
         match place {
-            Place::Inbox(source) => {
+            WaitFor::Inbox(source) => {
                 if let Some(inbox) = self.inbox(source) {
                     inbox.wake_last(io.later);
                 }
@@ -309,11 +315,13 @@ impl Session {
                     }
                 }
             }
-            Place::Credit(_) => {
+            WaitFor::Credit(_) => {
                 self.line(place).into_iter().for_each(|line| line.wake(0, io.later))
             }
-            Place::Turn(tag) => self.python.iter_mut().for_each(|turns| turns.pass(tag, io.later)),
-            Place::Probe | Place::Accept | Place::Stopped(_) | Place::State => {}
+            WaitFor::Turn(tag) => {
+                self.python.iter_mut().for_each(|turns| turns.pass(tag, io.later))
+            }
+            WaitFor::Probe | WaitFor::Accept | WaitFor::Stopped(_) | WaitFor::State => {}
         }
     }
 
@@ -344,7 +352,7 @@ impl Session {
         }
     }
 
-    pub(super) fn say_goodbye(&mut self, later: &mut Later) {
+    pub(super) fn say_goodbye(&mut self, later: &mut Deferred) {
         if !std::mem::replace(&mut self.sent_goodbye, true)
             && self.python.is_none()
             && self.failure.is_none()
@@ -356,7 +364,7 @@ impl Session {
     }
 
     /// Tells the peer once none of its bulk data can move any more.
-    pub(super) fn settle(&mut self, later: &mut Later) {
+    pub(super) fn settle(&mut self, later: &mut Deferred) {
         if !self.sent_goodbye {
             return;
         }
@@ -383,7 +391,7 @@ impl Session {
     }
 
     /// Ends the connection in the ordinary way.
-    pub(super) fn finish(&mut self, later: &mut Later) -> Error {
+    pub(super) fn finish(&mut self, later: &mut Deferred) -> Error {
         self.delivered |= self.failure.is_none() && self.all_arrived();
         self.fail(self.closed_error(), later)
     }
@@ -401,29 +409,29 @@ impl Session {
 
     /// Returns the first reason for which the connection ended.
     #[cold]
-    pub(super) fn fail(&mut self, error: Error, later: &mut Later) -> Error {
+    pub(super) fn fail(&mut self, error: Error, later: &mut Deferred) -> Error {
         let error = self.failure.get_or_insert(error).clone();
-        self.intake.close();
+        self.decoder.close();
         self.remote = None;
         self.wake_all(later);
         error
     }
 
-    pub(super) fn wake_all(&self, later: &mut Later) {
+    pub(super) fn wake_all(&self, later: &mut Deferred) {
         self.tags.iter().for_each(|(_, inbox)| inbox.receivers.wake_all(later));
         self.channels.wake_all(later);
         self.python.iter().for_each(|turns| turns.wake_all(later));
-        for line in [&self.tag_lane.senders, &self.probers, &self.watchers] {
+        for line in [&self.tag_flow.senders, &self.probers, &self.watchers] {
             line.wake_all(later);
         }
     }
 }
 
 #[inline]
-pub(super) fn lane_of<'a>(
-    tags: &'a mut Lane,
+pub(super) fn flow_of<'a>(
+    tags: &'a mut Flow,
     channels: &'a mut Channels,
-    lane: u32,
-) -> Option<&'a mut Lane> {
-    if lane == TAGS { Some(tags) } else { Some(&mut channels.get(lane)?.lane) }
+    flow: u32,
+) -> Option<&'a mut Flow> {
+    if flow == TAGS { Some(tags) } else { Some(&mut channels.get(flow)?.flow) }
 }

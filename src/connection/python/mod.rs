@@ -8,16 +8,16 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::delivery::{Body, Consignment, Offer, Slot};
+use super::delivery::{Body, PendingBulk, Slot, Unfinished};
 use super::session::{Io, Session};
 use super::transfer::{Direction, Run, Transfer};
-use super::wait::{Line, Place};
+use super::wait::{WaitFor, WaitQueue};
 use super::{Connection, Peer};
-use crate::memory::{Area, Layout, Stage};
+use crate::memory::{AnyBuffer, Layout, Stage};
 use crate::message::Frames;
-use crate::protocol::parcel::{Segment, Totals};
+use crate::protocol::descriptor::{Segment, Totals};
 use crate::protocol::{Malformed, python};
-use crate::ucp::{Later, Status, Worker};
+use crate::ucp::{Deferred, Status, Worker};
 use crate::{Error, FrameInfo, IntoFrame, MemoryKind, Message, Result, error};
 
 /// Only this many tags are remembered for the sake of discarding what is unread under them.
@@ -34,7 +34,7 @@ pub(crate) enum Framing {
 /// Who has which tag.
 pub(super) struct Turns {
     /// Whether a send is under way, and who is next.
-    sending: FxHashMap<u64, (bool, Line)>,
+    sending: FxHashMap<u64, (bool, WaitQueue)>,
     receiving: FxHashSet<u64>,
     seen: FxHashSet<u64>,
     /// Dask's framing has been used, so the peer expects its closing frame.
@@ -46,12 +46,12 @@ impl Connection {
         self: &Arc<Self>,
         tag: Option<u64>,
         framing: Framing,
-        frames: Vec<Area>,
+        frames: Vec<AnyBuffer>,
     ) -> Result<()> {
         let Peer::Python { theirs, .. } = self.peer else {
             unreachable!("callers check the dialect")
         };
-        let infos: Vec<_> = frames.iter().map(Area::info).collect();
+        let infos: Vec<_> = frames.iter().map(AnyBuffer::info).collect();
         if infos.iter().any(|info| info.kind() == MemoryKind::Device) {
             self.check_device_route()?;
         }
@@ -65,12 +65,13 @@ impl Connection {
         };
         let frames = frames.into_iter().filter(|frame| framing != Framing::Dask || frame.len() > 0);
         let parts = preludes.into_iter().map(|prelude| prelude.into_frame().into()).chain(frames);
-        let runs =
-            parts.map(|part: Area| Run::new(Layout::whole(part), MemoryKind::Host, None)).collect();
+        let runs = parts
+            .map(|part: AnyBuffer| Run::new(Layout::whole(part), MemoryKind::Host, None))
+            .collect();
         let tag = python::wire_tag(theirs, tag);
         let transfer = Transfer::new(self, Direction::Send, tag, runs, None)?;
 
-        self.wait(Place::Turn(tag), |session, _, ahead| {
+        self.wait(WaitFor::Turn(tag), |session, _, ahead| {
             if let Err(error) = session.check_open() {
                 return Some(Err(error));
             }
@@ -148,7 +149,7 @@ impl Connection {
         tag: u64,
         framing: Framing,
         mut infos: Vec<FrameInfo>,
-    ) -> Result<Box<Consignment>> {
+    ) -> Result<Box<Unfinished>> {
         let offer = |infos: &[FrameInfo]| {
             let sent = infos
                 .iter()
@@ -159,7 +160,7 @@ impl Connection {
                 len: info.len(),
                 frames: [(index, 0)].into(),
             };
-            Offer { tag, bulk: None, segments: sent.map(segment).collect() }
+            PendingBulk { tag, bulk: None, segments: sent.map(segment).collect() }
         };
         let config = &self.resources.config;
         let (header, frames) = infos.split_at(usize::from(framing == Framing::Dask));
@@ -177,7 +178,7 @@ impl Connection {
             len => self.recv_part(tag, len).await.map_err(|error| self.abandon_turn(tag, error))?,
         };
         self.with(|session, _| session.stats.received.count(&Totals::of(&infos)));
-        Ok(Box::new(Consignment {
+        Ok(Box::new(Unfinished {
             header: Message::from_parts(header, Frames::new(), config.header_depth),
             slots: vec![Slot::Absent; infos.len()],
             separate: false,
@@ -192,7 +193,7 @@ impl Connection {
         let region = self.resources.staging.alloc(Stage::Host, len)?;
         match self.post_bulk(Direction::Receive, tag, region.clone()).await {
             Ok(received) if received == len => {
-                Ok(Area::from(region).to_vec().unwrap_or_default().into())
+                Ok(AnyBuffer::from(region).to_vec().unwrap_or_default().into())
             }
             Ok(_) | Err(Status::TRUNCATED) => {
                 Err(Malformed("a part of a message is not of the size announced").into())
@@ -278,7 +279,7 @@ impl Session {
     }
 
     /// Wakes the receivers for which something has arrived.
-    pub(super) fn look_for_python(&self, worker: &mut Worker, later: &mut Later) {
+    pub(super) fn look_for_python(&self, worker: &mut Worker, later: &mut Deferred) {
         let Some(turns) = &self.python else { return };
         for (tag, inbox) in self.tags.iter() {
             let next = inbox.deliveries.len();
@@ -304,12 +305,12 @@ impl Turns {
         }
     }
 
-    pub(super) fn senders(&mut self, tag: u64) -> &mut Line {
+    pub(super) fn senders(&mut self, tag: u64) -> &mut WaitQueue {
         &mut self.sending.entry(tag).or_default().1
     }
 
     /// Wakes the tag's next sender if it is free, and forgets it if there is none.
-    pub(super) fn pass(&mut self, tag: u64, later: &mut Later) {
+    pub(super) fn pass(&mut self, tag: u64, later: &mut Deferred) {
         match self.sending.get(&tag) {
             Some((false, line)) if line.len() == 0 => drop(self.sending.remove(&tag)),
             Some((false, line)) => line.wake(0, later),
@@ -317,7 +318,7 @@ impl Turns {
         }
     }
 
-    pub(super) fn wake_all(&self, later: &mut Later) {
+    pub(super) fn wake_all(&self, later: &mut Deferred) {
         self.sending.values().for_each(|(_, line)| line.wake_all(later));
     }
 

@@ -109,7 +109,7 @@ impl Device {
         let _context = self.enter()?;
         // SAFETY: a context is current.
         let address = unsafe { result::malloc_sync(len) }.map_err(|cause| self.full(len, cause))?;
-        let span = Span { address: address as usize, len, device: Some(self), direct: true };
+        let span = Span { address: address as usize, len, device: Some(self), in_place: true };
         Ok(Slab { span, file: None, _owner: Arc::new(Allocation { device: self, span }) })
     }
 

@@ -13,7 +13,9 @@ use super::driver::Doing;
 use crate::memory::buffer::{Readable, Writable};
 use crate::memory::device::Work;
 use crate::memory::region::Span;
-use crate::memory::{Device, DeviceBuffer, DeviceFrame, Extent, IntoFrame, RecvBuffer, SendBuffer};
+use crate::memory::{
+    Device, DeviceBuffer, DeviceFrame, IntoFrame, Location, RecvBuffer, SendBuffer,
+};
 use crate::{Result, error};
 
 impl DeviceBuffer {
@@ -142,21 +144,21 @@ impl<T: 'static> Readable for CudaSlice<T> {
         Some(self.num_bytes())
     }
 
-    fn extent(&mut self) -> Extent {
+    fn location(&mut self) -> Location {
         let (address, record) = self.device_ptr(self.stream());
         // cudarc need not track this use: it is over before the caller has the slice again.
         std::mem::forget(record);
-        extent_of(self, address)
+        location_of(self, address)
     }
 }
 
 impl<T: Pod> Writable for CudaSlice<T> {
-    fn extent_mut(&mut self) -> Result<Extent> {
+    fn location_mut(&mut self) -> Result<Location> {
         let stream = self.stream().clone();
         let (address, record) = self.device_ptr_mut(&stream);
-        // As in `extent`.
+        // As in `location`.
         std::mem::forget(record);
-        Ok(extent_of(self, address))
+        Ok(location_of(self, address))
     }
 }
 
@@ -165,7 +167,7 @@ impl<T: Pod> RecvBuffer for CudaSlice<T> {}
 impl<T: 'static> IntoFrame for CudaSlice<T> {}
 
 /// Asking for `address` made the slice's stream wait for its uses on other streams.
-fn extent_of<T>(slice: &CudaSlice<T>, address: u64) -> Extent {
+fn location_of<T>(slice: &CudaSlice<T>, address: u64) -> Location {
     let device = Device(slice.ordinal());
     // SAFETY: the slice keeps its stream alive.
     let ready = unsafe { Event::mark(device, slice.stream().cu_stream().cast()) };
@@ -174,7 +176,7 @@ fn extent_of<T>(slice: &CudaSlice<T>, address: u64) -> Extent {
         address: address as usize,
         len: slice.num_bytes(),
         device: Some(device),
-        direct: false,
+        in_place: false,
     };
-    Extent::new(span, ready.into_iter().collect())
+    Location::new(span, ready.into_iter().collect())
 }

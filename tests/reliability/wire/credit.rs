@@ -9,7 +9,7 @@ use ucx_comm::protocol::limits::Limits;
 
 use super::seeded;
 
-const LANES: usize = 4;
+const FLOWS: usize = 4;
 const WINDOW: usize = 1_000;
 const UNREAD: usize = 2_500;
 const LARGEST: usize = 1_500;
@@ -19,35 +19,35 @@ proptest! {
 
     #[test]
     fn a_lane_that_is_read_can_always_send_and_no_sender_is_accused(
-        steps in vec((0..4, 0..LANES, 1..=LARGEST), 0..300),
-        (lane, charge) in (0..LANES, 1..=LARGEST),
+        steps in vec((0..4, 0..FLOWS, 1..=LARGEST), 0..300),
+        (flow, charge) in (0..FLOWS, 1..=LARGEST),
     ) {
         let mut link = Link::new();
-        for (step, lane, charge) in steps {
+        for (step, flow, charge) in steps {
             match step {
-                0 => link.send(lane, charge),
+                0 => link.send(flow, charge),
                 1 => link.deliver(),
-                2 => link.read(lane),
+                2 => link.read(flow),
                 _ => link.refund(),
             };
             let unread: usize = link.unread.iter().flatten().sum();
-            assert!(unread <= UNREAD + LANES * LARGEST);
+            assert!(unread <= UNREAD + FLOWS * LARGEST);
         }
 
-        // The other lanes stay stalled.
-        while !link.send(lane, charge) {
-            assert!(link.deliver() || link.read(lane) || link.refund(), "deadlock");
+        // The other flows stay stalled.
+        while !link.send(flow, charge) {
+            assert!(link.deliver() || link.read(flow) || link.refund(), "deadlock");
         }
     }
 }
 
 /// A sender, a receiver and what is on the way. Each step says whether it could be taken.
 struct Link {
-    sender: (Credits, [Window; LANES]),
-    receiver: (Credits, [Window; LANES]),
-    /// A lane, and a record's charge or the news that the lane is blocked.
+    sender: (Credits, [Window; FLOWS]),
+    receiver: (Credits, [Window; FLOWS]),
+    /// A flow, and a record's charge or the news that the flow is blocked.
     records: VecDeque<(usize, Option<usize>)>,
-    unread: [VecDeque<usize>; LANES],
+    unread: [VecDeque<usize>; FLOWS],
     refunds: VecDeque<(usize, (u64, u64))>,
 }
 
@@ -63,38 +63,38 @@ impl Link {
         }
     }
 
-    fn send(&mut self, lane: usize, charge: usize) -> bool {
-        let spent = self.sender.0.spend(&mut self.sender.1[lane], charge);
+    fn send(&mut self, flow: usize, charge: usize) -> bool {
+        let spent = self.sender.0.spend(&mut self.sender.1[flow], charge);
         match spent {
-            Ok(()) => self.records.push_back((lane, Some(charge))),
-            Err(refusal) => self.records.extend(refusal.tell_peer.then_some((lane, None))),
+            Ok(()) => self.records.push_back((flow, Some(charge))),
+            Err(refusal) => self.records.extend(refusal.tell_peer.then_some((flow, None))),
         }
         spent.is_ok()
     }
 
     fn deliver(&mut self) -> bool {
-        let Some((lane, charge)) = self.records.pop_front() else { return false };
+        let Some((flow, charge)) = self.records.pop_front() else { return false };
         let (credits, windows) = &mut self.receiver;
         match charge {
             Some(charge) => {
-                credits.arrived(&mut windows[lane], charge).unwrap();
-                self.unread[lane].push_back(charge);
+                credits.arrived(&mut windows[flow], charge).unwrap();
+                self.unread[flow].push_back(charge);
             }
-            None => self.refunds.extend(credits.blocked(&mut windows[lane]).map(|due| (lane, due))),
+            None => self.refunds.extend(credits.blocked(&mut windows[flow]).map(|due| (flow, due))),
         }
         true
     }
 
-    fn read(&mut self, lane: usize) -> bool {
-        let Some(charge) = self.unread[lane].pop_front() else { return false };
-        let due = self.receiver.0.read(&mut self.receiver.1[lane], charge);
-        self.refunds.extend(due.map(|due| (lane, due)));
+    fn read(&mut self, flow: usize) -> bool {
+        let Some(charge) = self.unread[flow].pop_front() else { return false };
+        let due = self.receiver.0.read(&mut self.receiver.1[flow], charge);
+        self.refunds.extend(due.map(|due| (flow, due)));
         true
     }
 
     fn refund(&mut self) -> bool {
-        let Some((lane, (window, connection))) = self.refunds.pop_front() else { return false };
-        self.sender.0.refund(Some(&mut self.sender.1[lane]), window, connection).unwrap();
+        let Some((flow, (window, connection))) = self.refunds.pop_front() else { return false };
+        self.sender.0.refund(Some(&mut self.sender.1[flow]), window, connection).unwrap();
         true
     }
 }

@@ -2,12 +2,12 @@
 
 use ucx_comm::MemoryKind::{Device, Host};
 use ucx_comm::protocol::credit::charge;
+use ucx_comm::protocol::descriptor::{self, Bulk, Entry, FramePath, MessageDescriptor};
 use ucx_comm::protocol::direct::{self, Direct};
 use ucx_comm::protocol::hello::{self, Hello, Invitation};
 use ucx_comm::protocol::limits::Limits;
-use ucx_comm::protocol::parcel::{self, Bulk, Entry, Parcel, Route};
 use ucx_comm::protocol::record::{self, Prefix, Record, TAGS};
-use ucx_comm::protocol::{FileId, LoanNote, Stretch};
+use ucx_comm::protocol::{FileId, LoanId, MapEntry};
 
 #[test]
 fn the_handshake() {
@@ -33,7 +33,7 @@ fn the_handshake() {
         cuda: true,
         host,
         limits,
-        landmark: 0,
+        guard_page: 0,
     };
     assert_eq!(Hello::decode(&sample).unwrap(), hello);
     assert_eq!(hello.encode(), sample);
@@ -50,14 +50,14 @@ fn every_record() {
     let prefix = Prefix { connection: 0x0102_0304, sequence: 0xff };
     let samples = [
         ("01 0700000000000080 6869", Record::Tag { tag: 1 << 63 | 7, payload: b"hi" }),
-        ("02 0700000000000000 aa", Record::TagParcel { tag: 7, parcel: &[0xaa] }),
-        ("03 02000000 aa", Record::Message { channel: 2, parcel: &[0xaa] }),
+        ("02 0700000000000000 aa", Record::TagDescriptor { tag: 7, descriptor: &[0xaa] }),
+        ("03 02000000 aa", Record::Message { channel: 2, descriptor: &[0xaa] }),
         ("04 02000000 c0", Record::Open { channel: 2, header: &[0xc0] }),
         (
             "05 ffffffff 0001000000000000 0002000000000000",
-            Record::Credit { lane: TAGS, window: 256, connection: 512 },
+            Record::Credit { flow: TAGS, window: 256, connection: 512 },
         ),
-        ("06 02000000", Record::Blocked { lane: 2 }),
+        ("06 02000000", Record::Blocked { flow: 2 }),
         ("07 02000000 00", Record::End { channel: 2, reason: None }),
         ("07 02000000 01 6e6f", Record::End { channel: 2, reason: Some("no") }),
         ("08 02000000 00", Record::Stop { channel: 2, reason: None }),
@@ -84,7 +84,7 @@ fn what_version_2_adds() {
         0100000000000000 0100000000000000 0100000000000000
         0100000000000000 0100000000000000 0100000000000000 0000341200000000");
     let hello = Hello::decode(&sample).unwrap();
-    assert_eq!((hello.newest_version, hello.landmark), (2, 0x1234_0000));
+    assert_eq!((hello.newest_version, hello.guard_page), (2, 0x1234_0000));
     assert_eq!(hello.encode(), sample);
 
     let sample = hex("0e 0100 09 0200 0a01");
@@ -95,17 +95,17 @@ fn what_version_2_adds() {
     assert!(records.is_empty());
 
     let sample = hex("2a000000 14 1c b4 00000000 01000000 0200001000000000");
-    assert_eq!(Parcel::decode(&sample).unwrap().bulk.direct, Some(Direct(11)));
+    assert_eq!(MessageDescriptor::decode(&sample).unwrap().bulk.direct, Some(Direct(11)));
     assert_eq!(Direct(11).shares(1_610), (0..510, 510..1_610));
     assert_eq!(direct::REPLY, 0x8000_0000);
 
     let sample = hex("0100000000000000 0020000000000000 0300000000000000");
-    let stretch = Stretch { offset: 1, address: 0x2000, len: 3 };
-    assert_eq!(direct::decode_map(&sample, 0..4).unwrap()[..], [stretch]);
+    let entry = MapEntry { offset: 1, address: 0x2000, len: 3 };
+    assert_eq!(direct::decode_map(&sample, 0..4).unwrap()[..], [entry]);
 }
 
 #[test]
-fn a_parcel_with_every_route() {
+fn a_descriptor_with_every_route() {
     let padding = "00".repeat(62);
     let sample = hex(&format!(
         "2a000000 14 1b 01 01000000 07000000
@@ -123,28 +123,28 @@ fn a_parcel_with_every_route() {
         direct: None,
     };
     let entries = [
-        (2, Host, Route::Inline),
-        (0, Device, Route::Inline),
-        (1 << 16, Host, Route::Lent),
-        (1 << 20, Host, Route::Alone),
-        (10, Device, Route::NewPack),
-        (20, Device, Route::Packed),
-        (1, Host, Route::Inline),
+        (2, Host, FramePath::Inline),
+        (0, Device, FramePath::Inline),
+        (1 << 16, Host, FramePath::Lent),
+        (1 << 20, Host, FramePath::Alone),
+        (10, Device, FramePath::NewPack),
+        (20, Device, FramePath::Packed),
+        (1, Host, FramePath::Inline),
     ]
-    .map(|(len, kind, route)| Entry { len, kind, route });
-    let note = LoanNote { slot: 3, slab: FileId { descriptor: 9, inode: 256 }, offset: 64 };
+    .map(|(len, kind, path)| Entry { len, kind, path });
+    let note = LoanId { slot: 3, slab: FileId { descriptor: 9, inode: 256 }, offset: 64 };
 
-    let parcel = Parcel::decode(&sample).unwrap();
-    assert_eq!((parcel.bulk, parcel.header_len), (bulk, 1));
-    assert!(parcel.entries().eq(entries) && parcel.notes().eq([note]));
-    let segments = parcel::segments(parcel.entries());
+    let descriptor = MessageDescriptor::decode(&sample).unwrap();
+    assert_eq!((descriptor.bulk, descriptor.header_len), (bulk, 1));
+    assert!(descriptor.entries().eq(entries) && descriptor.notes().eq([note]));
+    let segments = descriptor::segments(descriptor.entries());
     let layout: Vec<_> =
         segments.iter().map(|segment| (segment.len, &segment.frames[..])).collect();
     assert_eq!(layout, [(1 << 20, &[(3, 0)][..]), (276, &[(4, 0), (5, 256)])]);
 
     let mut written = Vec::new();
     let inline = [&b"hi"[..], b"", b"!"].into_iter();
-    Parcel::encode(&mut written, bulk, &entries, [note].into_iter(), &[0xc0], inline);
+    MessageDescriptor::encode(&mut written, bulk, &entries, [note].into_iter(), &[0xc0], inline);
     assert_eq!(written, sample);
 }
 

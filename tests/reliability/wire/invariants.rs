@@ -1,11 +1,11 @@
 //! What must hold for any bytes at all. The property tests and the fuzz targets both call these.
 
 use serde::de::IgnoredAny;
+use ucx_comm::protocol::descriptor::{self, FramePath, MessageDescriptor};
 use ucx_comm::protocol::hello::{self, Hello, Invitation};
-use ucx_comm::protocol::parcel::{self, Parcel, Route};
 
 use ucx_comm::protocol::record::{self, Prefix, Record};
-use ucx_comm::protocol::{Stretch, direct, python};
+use ucx_comm::protocol::{MapEntry, direct, python};
 use ucx_comm::{ErrorKind, Message};
 
 pub fn record(bytes: &[u8]) {
@@ -28,35 +28,35 @@ pub fn record(bytes: &[u8]) {
 /// An accepted map can be followed without further checks.
 pub fn map(bytes: &[u8]) {
     let share = 100..1 << 40;
-    let Ok(stretches) = direct::decode_map(bytes, share.clone()) else { return };
-    assert_eq!(direct::encode_map(&stretches), bytes);
+    let Ok(entries) = direct::decode_map(bytes, share.clone()) else { return };
+    assert_eq!(direct::encode_map(&entries), bytes);
     let mut end = share.start;
-    for Stretch { offset, address, len } in stretches {
+    for MapEntry { offset, address, len } in entries {
         assert!(offset >= end && len > 0 && address.checked_add(len).is_some());
         end = offset + len;
     }
     assert!(end <= share.end);
 }
 
-/// An accepted parcel can be taken apart without further checks.
-pub fn parcel(bytes: &[u8]) {
-    let Ok(parcel) = Parcel::decode(bytes) else { return };
-    let entries: Vec<_> = parcel.entries().collect();
-    let routed = |route| entries.iter().filter(move |entry| entry.route == route);
-    assert_eq!(entries.iter().map(|entry| entry.len).sum::<usize>(), parcel.totals.payload);
-    assert_eq!(parcel.notes().count(), routed(Route::Lent).count());
+/// An accepted descriptor can be taken apart without further checks.
+pub fn descriptor(bytes: &[u8]) {
+    let Ok(descriptor) = MessageDescriptor::decode(bytes) else { return };
+    let entries: Vec<_> = descriptor.entries().collect();
+    let routed = |path| entries.iter().filter(move |entry| entry.path == path);
+    assert_eq!(entries.iter().map(|entry| entry.len).sum::<usize>(), descriptor.totals.payload);
+    assert_eq!(descriptor.notes().count(), routed(FramePath::Lent).count());
 
-    let inline = routed(Route::Inline).filter(|entry| entry.len > 0);
-    let end = inline.fold(0, |used, entry| parcel::inline_offset(used) + entry.len);
-    assert_eq!(parcel.header_len + end, parcel.contents.len());
+    let inline = routed(FramePath::Inline).filter(|entry| entry.len > 0);
+    let end = inline.fold(0, |used, entry| descriptor::inline_offset(used) + entry.len);
+    assert_eq!(descriptor.header_len + end, descriptor.contents.len());
 
-    let segments = parcel::segments(parcel.entries());
-    assert_eq!(parcel.totals.has_bulk, !segments.is_empty());
+    let segments = descriptor::segments(descriptor.entries());
+    assert_eq!(descriptor.totals.has_bulk, !segments.is_empty());
     let mut placed = vec![0; entries.len()];
     for segment in segments {
         let mut end = 0;
         for (index, offset) in segment.frames {
-            assert!(offset >= end && offset % parcel::alignment(segment.kind) == 0);
+            assert!(offset >= end && offset % descriptor::alignment(segment.kind) == 0);
             assert_eq!(entries[index].kind, segment.kind);
             end = offset + entries[index].len;
             placed[index] += 1;
@@ -64,7 +64,7 @@ pub fn parcel(bytes: &[u8]) {
         assert_eq!(end, segment.len);
     }
     for (entry, times) in entries.iter().zip(placed) {
-        assert_eq!(times, usize::from(!matches!(entry.route, Route::Inline | Route::Lent)));
+        assert_eq!(times, usize::from(!matches!(entry.path, FramePath::Inline | FramePath::Lent)));
     }
 }
 

@@ -79,7 +79,7 @@ impl Mock {
             cuda: false,
             host: 0,
             limits,
-            landmark: 0,
+            guard_page: 0,
         };
         self.write(&hello::greeting(u64::from(hello::MAGIC) << 32 | 1));
         self.exchange(&[hello.encode(), b"from the future".to_vec()].concat());

@@ -3,12 +3,14 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
+use ucx_comm::protocol::descriptor::{
+    self, Bulk, Entry, FramePath, MessageDescriptor, Packing, Router,
+};
 use ucx_comm::protocol::direct::{self, Direct};
 use ucx_comm::protocol::hello::{self, Hello, Invitation};
 use ucx_comm::protocol::limits::Limits;
-use ucx_comm::protocol::parcel::{self, Bulk, Entry, Packing, Parcel, Route, Router};
 use ucx_comm::protocol::record::{Prefix, Record};
-use ucx_comm::protocol::{FileId, LoanNote, Stretch, python};
+use ucx_comm::protocol::{FileId, LoanId, MapEntry, python};
 use ucx_comm::{MemoryKind, Message};
 
 use super::{invariants, seeded};
@@ -20,7 +22,7 @@ proptest! {
     #[test]
     fn noise_is_harmless(bytes in vec(any::<u8>(), 0..100)) {
         invariants::record(&bytes);
-        invariants::parcel(&bytes);
+        invariants::descriptor(&bytes);
  invariants::map(&bytes);
  invariants::handshake(&bytes);
         invariants::python(&bytes);
@@ -40,41 +42,41 @@ proptest! {
     }
 
     #[test]
-    fn parcels(frames in vec(frame(), 0..30), header in vec(any::<u8>(), 0..20), harm in harm()) {
+    fn descriptors(frames in vec(frame(), 0..30), header in vec(any::<u8>(), 0..20), harm in harm()) {
         let packing = Packing { below: 128 * KIB, up_to: 300 * KIB };
-        let mut router = Router::new(parcel::INLINE, packing, packing);
+        let mut router = Router::new(descriptor::INLINE, packing, packing);
         let entries: Vec<_> = frames
             .into_iter()
             .map(|(len, kind, lent)| {
                 let lent = lent && kind == MemoryKind::Host;
-                Entry { len, kind, route: if lent { Route::Lent } else { router.route(len, kind) } }
+                Entry { len, kind, path: if lent { FramePath::Lent } else { router.route(len, kind) } }
             })
             .collect();
-        let routed = |route| entries.iter().filter(move |entry| entry.route == route);
+        let routed = |path| entries.iter().filter(move |entry| entry.path == path);
         let slab = FileId { descriptor: 3, inode: 4 };
         let notes: Vec<_> =
-            routed(Route::Lent).map(|entry| LoanNote { slot: 2, slab, offset: entry.len }).collect();
-        let inline: Vec<_> = routed(Route::Inline).map(|entry| pattern(1, entry.len)).collect();
+            routed(FramePath::Lent).map(|entry| LoanId { slot: 2, slab, offset: entry.len }).collect();
+        let inline: Vec<_> = routed(FramePath::Inline).map(|entry| pattern(1, entry.len)).collect();
         let bulk = Bulk { transfer: 9, host_chunk: 20, device_chunk: 27, staged: true, separate: false, direct: Some(Direct(11)) };
 
         let mut bytes = Vec::new();
         let (lent, copied) = (notes.iter().copied(), inline.iter().map(Vec::as_slice));
-        let inline_len = Parcel::encode(&mut bytes, bulk, &entries, lent, &header, copied);
-        assert!(inline_len <= parcel::INLINE);
+        let inline_len = MessageDescriptor::encode(&mut bytes, bulk, &entries, lent, &header, copied);
+        assert!(inline_len <= descriptor::INLINE);
 
-        let parcel = Parcel::decode(&bytes).unwrap();
-        assert_eq!(parcel.bulk, bulk);
-        assert!(parcel.entries().eq(entries.iter().copied()) && parcel.notes().eq(notes));
-        let (read_header, contents) = parcel.contents.split_at(parcel.header_len);
+        let descriptor = MessageDescriptor::decode(&bytes).unwrap();
+        assert_eq!(descriptor.bulk, bulk);
+        assert!(descriptor.entries().eq(entries.iter().copied()) && descriptor.notes().eq(notes));
+        let (read_header, contents) = descriptor.contents.split_at(descriptor.header_len);
         assert_eq!(read_header, header);
         let mut end = 0;
         for frame in inline.iter().filter(|frame| !frame.is_empty()) {
-            let start = parcel::inline_offset(end);
+            let start = descriptor::inline_offset(end);
             end = start + frame.len();
             assert!(contents[start..end] == frame[..]);
         }
-        invariants::parcel(&bytes);
-        invariants::parcel(&harm.to(bytes));
+        invariants::descriptor(&bytes);
+        invariants::descriptor(&harm.to(bytes));
     }
 
     #[test]
@@ -83,15 +85,15 @@ proptest! {
         let place = |(gap, address, len)| {
             let offset = end + gap;
             end = offset + len;
-            Stretch { offset, address, len }
+            MapEntry { offset, address, len }
         };
-        let stretches: Vec<_> = rows.into_iter().map(place).collect();
-        let bytes = direct::encode_map(&stretches);
-        assert_eq!(direct::decode_map(&bytes, 100..end).unwrap()[..], stretches);
+        let entries: Vec<_> = rows.into_iter().map(place).collect();
+        let bytes = direct::encode_map(&entries);
+        assert_eq!(direct::decode_map(&bytes, 100..end).unwrap()[..], entries);
         assert!(direct::decode_map(&bytes, 100..end - 1).is_err());
-        let dense = stretches[0].offset < 164 && stretches.windows(2).all(|pair| pair[1].offset < pair[0].offset + pair[0].len + 64);
- assert_eq!(direct::covers(&stretches, 100..end), dense);
- assert!(!direct::covers(&stretches, 100..end + 64));
+        let dense = entries[0].offset < 164 && entries.windows(2).all(|pair| pair[1].offset < pair[0].offset + pair[0].len + 64);
+ assert_eq!(direct::covers(&entries, 100..end), dense);
+ assert!(!direct::covers(&entries, 100..end + 64));
  invariants::map(&harm.to(bytes));
     }
 
@@ -99,7 +101,7 @@ proptest! {
     fn handshakes(tag: u64, cuda: bool, size in 0..MIB, worker in vec(any::<u8>(), 1..50), harm in harm()) {
         assert_eq!(hello::read_greeting(&hello::greeting(tag)).unwrap(), tag);
         let limits = Limits { header_size: size, window: size + 1, ..Limits::default() };
-        let hello = Hello { oldest_version: 1, newest_version: 2, ucx: (1, 21), cuda, host: tag, limits, landmark: !tag };
+        let hello = Hello { oldest_version: 1, newest_version: 2, ucx: (1, 21), cuda, host: tag, limits, guard_page: !tag };
         assert_eq!(Hello::decode(&hello.encode()).unwrap(), hello);
         let ledger = cuda.then_some(FileId { descriptor: 5, inode: tag });
         let invitation = Invitation { process: 6, ledger, worker: &worker };
@@ -142,11 +144,11 @@ fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'
     let (channel, bytes, flag) = (small, text.as_bytes(), large % 2 == 0);
     [
         Record::Tag { tag: large, payload: bytes },
-        Record::TagParcel { tag: large, parcel: bytes },
-        Record::Message { channel, parcel: bytes },
+        Record::TagDescriptor { tag: large, descriptor: bytes },
+        Record::Message { channel, descriptor: bytes },
         Record::Open { channel, header: bytes },
-        Record::Credit { lane: small, window: large, connection: other },
-        Record::Blocked { lane: small },
+        Record::Credit { flow: small, window: large, connection: other },
+        Record::Blocked { flow: small },
         Record::End { channel, reason: flag.then_some(text) },
         Record::Stop { channel, reason: flag.then_some(text) },
         Record::Goodbye,

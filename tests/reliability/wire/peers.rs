@@ -66,8 +66,8 @@ fn a_bad_record_fails_its_connection_and_allocates_nothing() {
         vec![vec![1, 2, 3]],
         vec![encode(Record::First { len: u32::MAX, align: 0, bytes: b"x" })],
         vec![encode(Record::More { bytes: b"x" })],
-        vec![encode(Record::Message { channel: 0, parcel: &endless })],
-        vec![encode(Record::Credit { lane: 0, window: u64::MAX, connection: u64::MAX })],
+        vec![encode(Record::Message { channel: 0, descriptor: &endless })],
+        vec![encode(Record::Credit { flow: 0, window: u64::MAX, connection: u64::MAX })],
         // A batch that is cut short, and one within another.
         vec![encode(Record::Batch { records: &[9, 0, 1] })],
         vec![encode(Record::Batch { records: &[1, 0, 14] })],
