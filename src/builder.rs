@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::connection::Config;
 use crate::protocol::limits::{LARGEST_HEADER, LARGEST_MESSAGE, MOST_FRAMES};
-use crate::{Context, PoolOptions, Result, error, settings};
+use crate::ucp::settings;
+use crate::{Context, PoolOptions, Result, error};
 
 /// rmp-serde counts depth in 16 bits, and recurses.
 const DEEPEST_HEADER: usize = 1024;

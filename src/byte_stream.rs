@@ -10,7 +10,8 @@ use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::channel::Half;
-use crate::connection::{WaitKey, Write};
+use crate::connection::PendingWrite;
+use crate::progress::WaitKey;
 
 /// A [`Channel`](crate::Channel) as tokio's [`AsyncRead`] and [`AsyncWrite`], for code that expects a
 /// socket.
@@ -19,7 +20,7 @@ use crate::connection::{WaitKey, Write};
 /// has fallen behind. Shutting down closes this direction alone.
 pub struct ByteStream {
     writing: Arc<Half>,
-    write: Write,
+    write: PendingWrite,
     reading: Arc<Half>,
     read: WaitKey,
     unread: Bytes,
@@ -29,7 +30,7 @@ impl ByteStream {
     pub(crate) fn new(writing: Arc<Half>, reading: Arc<Half>) -> Self {
         Self {
             writing,
-            write: Write::default(),
+            write: PendingWrite::default(),
             reading,
             read: WaitKey::default(),
             unread: Bytes::new(),
@@ -38,7 +39,7 @@ impl ByteStream {
 
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.writing.connection.peer_addr
+        self.writing.peer.route().peer_addr
     }
 }
 
@@ -50,7 +51,7 @@ impl AsyncRead for ByteStream {
     ) -> Poll<io::Result<()>> {
         let Self { reading, read, unread, .. } = self.get_mut();
         while unread.is_empty() && into.remaining() > 0 {
-            match ready!(reading.connection.poll_read(cx, reading.id, read))? {
+            match ready!(reading.peer.receiver().poll_read(cx, reading.id, read))? {
                 Some(bytes) => *unread = bytes,
                 None => break,
             }
@@ -69,7 +70,7 @@ impl AsyncWrite for ByteStream {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         let Self { writing, write, .. } = self.get_mut();
-        writing.connection.poll_write(cx, writing.id, write, bytes).map_err(Into::into)
+        writing.peer.sender().poll_write(cx, writing.id, write, bytes).map_err(Into::into)
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -77,15 +78,15 @@ impl AsyncWrite for ByteStream {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.writing.connection.finish_channel(self.writing.id);
+        self.writing.peer.finish_channel(self.writing.id);
         Poll::Ready(Ok(()))
     }
 }
 
 impl Drop for ByteStream {
     fn drop(&mut self) {
-        self.writing.connection.stop_writing(self.writing.id, &mut self.write);
-        self.reading.connection.stop_reading(self.reading.id, &mut self.read);
+        self.writing.peer.sender().stop_writing(self.writing.id, &mut self.write);
+        self.reading.peer.receiver().stop_reading(self.reading.id, &mut self.read);
     }
 }
 

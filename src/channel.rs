@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::task::JoinHandle;
 
-use crate::connection::{Connection, shutdown};
-use crate::endpoint::Shared;
+use crate::connection::{Connection, NativePeer};
+use crate::progress::shutdown;
 use crate::{ByteStream, Error, ErrorKind, Incoming, Message, Result};
 
 /// An ordered, two-way stream of messages, with its own flow control: one that is not read holds up
@@ -30,8 +30,8 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub(crate) fn new(connection: Shared, id: u32, header: Message) -> Self {
-        let half = |reading| Arc::new(Half { connection: connection.clone(), id, reading });
+    pub(crate) fn new(peer: Arc<NativePeer>, id: u32, header: Message) -> Self {
+        let half = |reading| Arc::new(Half { peer: peer.clone(), id, reading });
         Self {
             header,
             sender: ChannelSender { sending: None, half: half(false) },
@@ -100,7 +100,7 @@ impl Channel {
 
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.sender.half.connection.peer_addr
+        self.sender.half.peer.route().peer_addr
     }
 
     /// The two directions, for use by different tasks.
@@ -116,7 +116,7 @@ impl Channel {
 
 /// One direction of a channel. Dropping it tells the peer.
 pub(crate) struct Half {
-    pub(crate) connection: Shared,
+    pub(crate) peer: Arc<NativePeer>,
     pub(crate) id: u32,
     reading: bool,
 }
@@ -124,9 +124,9 @@ pub(crate) struct Half {
 impl Drop for Half {
     fn drop(&mut self) {
         if !self.reading && std::thread::panicking() {
-            self.connection.reset_channel(self.id, "the sender panicked");
+            self.peer.reset_channel(self.id, "the sender panicked");
         }
-        self.connection.drop_channel_half(self.id, self.reading);
+        self.peer.drop_channel_half(self.id, self.reading);
     }
 }
 
@@ -155,18 +155,18 @@ impl ChannelSender {
     ///
     /// A cancelled send arrives whole or not at all.
     pub async fn send_message(&self, message: Message) -> Result<()> {
-        self.half.connection.send_message(self.half.id, message).await
+        self.half.peer.sender().send_message(self.half.id, message).await
     }
 
     /// Ends this direction: the peer gets what was sent, and then `None`.
     pub fn finish(&self) {
-        self.half.connection.finish_channel(self.half.id);
+        self.half.peer.finish_channel(self.half.id);
     }
 
     /// Ends both directions. The peer gets what was sent, and then an [`ErrorKind::Reset`] with the
     /// first 1,024 bytes of `reason`; what it has sent and you have not received is dropped.
     pub fn reset(&self, reason: &str) {
-        self.half.connection.reset_channel(self.half.id, reason);
+        self.half.peer.reset_channel(self.half.id, reason);
     }
 
     /// Waits until the peer has dropped its reading end, the channel has been reset, or the
@@ -176,7 +176,7 @@ impl ChannelSender {
     ///
     /// Cancel-safe: it only observes.
     pub async fn stopped(&self) -> Error {
-        self.half.connection.channel_stopped(self.half.id).await
+        self.half.peer.channel_stopped(self.half.id).await
     }
 }
 
@@ -196,12 +196,12 @@ impl Sink<Message> for ChannelSender {
     fn start_send(mut self: Pin<&mut Self>, message: Message) -> Result<()> {
         let half = self.half.clone();
         let mut send =
-            Box::pin(async move { half.connection.send_message(half.id, message).await });
+            Box::pin(async move { half.peer.sender().send_message(half.id, message).await });
         if let Poll::Ready(sent) = send.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
             return sent;
         }
         // It has a place in line now, and would hold up other senders if nobody flushed it.
-        self.sending = Some(self.half.connection.resources.runtime.spawn(send));
+        self.sending = Some(self.half.peer.runtime().spawn(send));
         Ok(())
     }
 
@@ -241,7 +241,7 @@ impl ChannelReceiver {
     /// Cancel-safe: the message goes to the next receive.
     pub async fn recv_message(&mut self) -> Result<Option<Message>> {
         *self.receiving.get_mut() = None;
-        self.half.connection.recv_message(self.half.id).await
+        self.half.peer.receiver().recv_message(self.half.id).await
     }
 
     /// Like [`recv_message`](Self::recv_message), but lets you choose where the frames land.
@@ -255,14 +255,14 @@ impl ChannelReceiver {
     /// Cancel-safe: the message goes to the next receive.
     pub async fn recv_header(&mut self) -> Result<Option<Incoming>> {
         *self.receiving.get_mut() = None;
-        Ok(Connection::recv_header(self.half.connection.clone(), self.half.id)
-            .await?
-            .map(Incoming::new))
+        let Half { peer, id, .. } = &*self.half;
+        let taken = peer.receiver().recv_header(*id).await?;
+        Ok(taken.map(|taken| Incoming::new(taken, Connection::Native(peer.clone()))))
     }
 
     /// See [`ChannelSender::reset`].
     pub fn reset(&self, reason: &str) {
-        self.half.connection.reset_channel(self.half.id, reason);
+        self.half.peer.reset_channel(self.half.id, reason);
     }
 }
 
@@ -276,7 +276,7 @@ impl Stream for ChannelReceiver {
         }
         let receive = receiving.get_mut().get_or_insert_with(|| {
             let half = half.clone();
-            Box::pin(async move { half.connection.recv_message(half.id).await })
+            Box::pin(async move { half.peer.receiver().recv_message(half.id).await })
         });
         let received = ready!(receive.as_mut().poll(cx));
         *receiving.get_mut() = None;

@@ -1,21 +1,17 @@
 //! The context: UCX, the pools, and the way to listen and connect.
 
 use std::fmt;
-use std::future::poll_fn;
-use std::net::SocketAddr;
 use std::path::Path;
-use std::pin::pin;
 use std::sync::{Arc, Once};
 
 use tokio::net::ToSocketAddrs;
 use tokio::runtime::{self, Handle};
-use tokio::task::JoinSet;
 
-use crate::connection::{Config, Resources, establish};
-use crate::ucp::{self, Destination};
+use crate::connection::{Config, Resources, dial, resolve};
+use crate::progress::shutdown;
 use crate::{
     ContextBuilder, DevicePool, Endpoint, Foreign, HostPool, Listener, Result, Scope, Setting,
-    error,
+    error, ucp,
 };
 
 /// UCX, set up for this process. Most programs need one; clones name the same.
@@ -57,7 +53,7 @@ impl Context {
     ///
     /// Cancel-safe: nothing is left listening.
     pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
-        let (first, others) = self.resolve(address).await?;
+        let (first, others) = resolve(&self.resources, address).await?;
         let bind = |address| Listener::bind(&self.resources, address);
         bind(first)
             .or_else(|error| others.into_iter().find_map(|address| bind(address).ok()).ok_or(error))
@@ -76,64 +72,12 @@ impl Context {
     ///
     /// Cancel-safe: the attempt is abandoned. The listener may see a connection that is then lost.
     pub async fn connect(&self, address: impl ToSocketAddrs) -> Result<Endpoint> {
-        let (first, others) = self.resolve(address).await?;
-        let mut outcome = self.connect_to(first).await;
-        for address in others {
-            let Err(error) = outcome else { break };
-            outcome = self.connect_to(address).await.or(Err(error));
-        }
-        outcome
-    }
-
-    async fn connect_to(&self, address: SocketAddr) -> Result<Endpoint> {
-        if address.port() == 0 {
-            return Err(error!(
-                InvalidAddress,
-                "cannot connect to {address}; give the listener's port, not 0"
-            ));
-        }
-        crate::connection::check_descriptors()?;
-        // On the context's runtime, which has timers. The set aborts the task if it is dropped.
-        let mut task = JoinSet::new();
-        task.spawn_on(
-            establish(self.resources.clone(), Destination::Listener(address)),
-            &self.resources.runtime,
-        );
-        let joined = task.join_next().await.and_then(Result::ok);
-        joined.ok_or_else(crate::connection::shutdown)?.map(Endpoint::new)
-    }
-
-    /// Addresses of the family that UCX uses come first.
-    async fn resolve(&self, address: impl ToSocketAddrs) -> Result<(SocketAddr, Vec<SocketAddr>)> {
-        let mut lookup = pin!(tokio::net::lookup_host(address));
-        let found = poll_fn(|cx| {
-            let _runtime = self.resources.runtime.enter();
-            lookup.as_mut().poll(cx).map_ok(Vec::from_iter)
-        });
-        let remedy = "write it as host:port, such as 127.0.0.1:8786, or parse a ucx:// address as an `Address`";
-        let mut found = found
-            .await
-            .map_err(|cause| error!(InvalidAddress, "the address is wrong: {cause}; {remedy}"))?;
-        if found.is_empty() {
-            return Err(error!(InvalidAddress, "the address names no host; {remedy}"));
-        }
-        let ipv6 = self.resources.uses_ipv6();
-        found.sort_by_key(|address| address.is_ipv6() != ipv6);
-        let first = found.remove(0);
-        if first.is_ipv6() && !ipv6 {
-            return Err(error!(
-                Unsupported,
-                "{first} is an IPv6 address, and UCX is using IPv4; use an IPv4 address, or set \
-                 UCX_TCP_AF_PRIO=inet6 on both sides"
-            ));
-        }
-        found.retain(|address| ipv6 || address.is_ipv4());
-        Ok((first, found))
+        dial(&self.resources, address).await.map(Endpoint::new)
     }
 
     /// The pool in which host frames land, unless they came in their message's record.
     pub fn host_pool(&self) -> &HostPool {
-        &self.resources.host_pool
+        self.resources.host_pool()
     }
 
     /// A pool whose buffers, once frozen, are lent to a Rust peer on this host, not copied: its
@@ -142,7 +86,7 @@ impl Context {
     /// A peer that is lent a buffer can read the whole slab around it. Memory returns to the pool
     /// when the last holder, in any process, has dropped it or died.
     pub fn shared_pool(&self) -> &HostPool {
-        &self.resources.shared_pool
+        self.resources.lender().pool()
     }
 
     /// The pool in which device frames land. The first call starts the GPU's primary context, which
@@ -173,8 +117,8 @@ impl Context {
         let info = UcxInfo {
             ucx,
             origin: ucx.origin.to_string(),
-            cuda: resources.network.supports_cuda(),
-            settings: resources.settings.clone(),
+            cuda: resources.network().supports_cuda(),
+            settings: resources.settings().to_vec(),
         };
         info.warn_of_idle_hardware();
         Ok(Self { resources, info: Arc::new(info) })
@@ -194,9 +138,9 @@ impl Context {
         };
         let thread =
             std::thread::Builder::new().name("ucx-comm".into()).spawn(run).map_err(failed)?;
-        started.recv().map_err(|_| {
-            thread.join().ok().and_then(Result::err).unwrap_or_else(crate::connection::shutdown)
-        })
+        started
+            .recv()
+            .map_err(|_| thread.join().ok().and_then(Result::err).unwrap_or_else(shutdown))
     }
 }
 
@@ -220,7 +164,7 @@ impl Foreign {
             if region.device().is_some() {
                 context.resources.check_cuda()?;
             }
-            context.resources.network.register(region)
+            context.resources.network().register(region)
         })
     }
 }

@@ -2,12 +2,11 @@
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::ops::Deref;
 use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::connection::{Connection, Framing, Handle, Peer};
+use crate::connection::{Connection, NativePeer};
 use crate::{
     BufferError, Channel, EndpointStats, Error, Frame, FrameInfo, Incoming, Message, RecvBuffer,
     Result, SendBuffer, Transports, Ucxx, error,
@@ -52,25 +51,12 @@ pub enum PeerKind {
 /// buffer, and any stream can use it.
 #[derive(Clone)]
 pub struct Endpoint {
-    pub(crate) connection: Shared,
-}
-
-/// One of the application's shares in a connection.
-#[derive(Clone)]
-pub(crate) struct Shared(Arc<Handle>);
-
-impl Deref for Shared {
-    type Target = Arc<Connection>;
-
-    #[inline]
-    fn deref(&self) -> &Arc<Connection> {
-        &self.0
-    }
+    connection: Connection,
 }
 
 impl Endpoint {
-    pub(crate) fn new(handle: Handle) -> Self {
-        Self { connection: Shared(Arc::new(handle)) }
+    pub(crate) fn new(connection: Connection) -> Self {
+        Self { connection }
     }
 
     /// Sends `buffer` under `tag`, and gives it back.
@@ -88,7 +74,7 @@ impl Endpoint {
         tag: Tag,
         buffer: B,
     ) -> impl Future<Output = Result<B, BufferError<B>>> + Send {
-        self.connection.send_tag(Some(tag.0), buffer)
+        self.connection.send_tag(tag.0, buffer)
     }
 
     /// Receives the next payload under `tag`, of any size, in the kind of memory that it was sent
@@ -104,7 +90,7 @@ impl Endpoint {
     ///
     /// Cancel-safe: the payload goes to the next receive.
     pub async fn recv(&self, tag: Tag) -> Result<Frame> {
-        self.connection.recv_tag(Some(tag.0), Framing::Plain).await
+        self.connection.recv_tag(tag.0).await
     }
 
     /// Receives the next payload under `tag` into the start of `buffer`, whichever kind of memory it
@@ -124,7 +110,7 @@ impl Endpoint {
         tag: Tag,
         buffer: B,
     ) -> impl Future<Output = Result<(B, usize), BufferError<B>>> + Send {
-        self.connection.recv_tag_into(Some(tag.0), buffer)
+        self.connection.recv_tag_into(tag.0, buffer)
     }
 
     /// Waits for a payload under `tag`, and describes it without receiving it. A Python peer's is
@@ -138,7 +124,7 @@ impl Endpoint {
     ///
     /// Cancel-safe: it only observes.
     pub async fn probe(&self, tag: Tag) -> Result<FrameInfo> {
-        self.connection.probe(Some(tag.0)).await
+        self.connection.probe(tag.0).await
     }
 
     /// Like [`probe`](Self::probe), without waiting.
@@ -147,7 +133,7 @@ impl Endpoint {
     ///
     /// If the connection has ended with nothing left under the tag.
     pub fn try_probe(&self, tag: Tag) -> Result<Option<FrameInfo>> {
-        self.connection.try_probe(Some(tag.0))
+        self.connection.try_probe(tag.0)
     }
 
     /// Sends a message. To a Python peer it goes in Dask's framing, with the header as frame 0.
@@ -161,7 +147,7 @@ impl Endpoint {
     ///
     /// A cancelled send arrives whole or not at all.
     pub async fn send_message(&self, message: Message) -> Result<()> {
-        self.connection.send_message(0, message).await
+        self.connection.send_message(message).await
     }
 
     /// Receives the next message into the context's pools.
@@ -174,7 +160,7 @@ impl Endpoint {
     ///
     /// Cancel-safe: the message goes to the next receive.
     pub async fn recv_message(&self) -> Result<Message> {
-        Ok(self.connection.recv_message(0).await?.expect("channel 0 is never finished"))
+        self.connection.recv_message().await
     }
 
     /// Receives the next message's header, so that you can choose where its frames land.
@@ -191,8 +177,7 @@ impl Endpoint {
     ///
     /// Cancel-safe: the message goes to the next receive.
     pub async fn recv_header(&self) -> Result<Incoming> {
-        let claim = Connection::recv_header(self.connection.clone(), 0).await?;
-        Ok(Incoming::new(claim.expect("channel 0 is never finished")))
+        Ok(Incoming::new(self.connection.recv_header().await?, self.connection.clone()))
     }
 
     /// Opens a channel, which the peer gets from [`accept_channel`](Self::accept_channel) with
@@ -211,9 +196,9 @@ impl Endpoint {
     ) -> impl Future<Output = Result<Channel>> + Send + use<'_, T> {
         let header = Message::new(header);
         async move {
-            let header = header?;
-            let id = self.connection.open_channel(header.raw_header())?;
-            Ok(Channel::new(self.connection.clone(), id, header))
+            let (header, peer) = (header?, self.native()?);
+            let id = peer.sender().open_channel(header.raw_header())?;
+            Ok(Channel::new(peer.clone(), id, header))
         }
     }
 
@@ -227,8 +212,9 @@ impl Endpoint {
     ///
     /// Cancel-safe: no channel is lost.
     pub async fn accept_channel(&self) -> Result<Channel> {
-        let (id, header) = self.connection.accept_channel().await?;
-        Ok(Channel::new(self.connection.clone(), id, header))
+        let peer = self.native()?;
+        let (id, header) = peer.accept_channel().await?;
+        Ok(Channel::new(peer.clone(), id, header))
     }
 
     /// Closes the connection in both directions, and waits until all that was sent has arrived.
@@ -270,25 +256,25 @@ impl Endpoint {
 
     /// This side's address.
     pub fn local_addr(&self) -> SocketAddr {
-        self.connection.local_addr
+        self.connection.route().local_addr
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.connection.peer_addr
+        self.connection.route().peer_addr
     }
 
     /// Whether the peer is Rust or Python.
     pub fn peer_kind(&self) -> PeerKind {
-        match self.connection.peer {
-            Peer::Rust { .. } => PeerKind::Rust,
-            Peer::Python { .. } => PeerKind::Python,
+        match self.connection {
+            Connection::Native(_) => PeerKind::Rust,
+            Connection::Python(_) => PeerKind::Python,
         }
     }
 
     /// The paths that host and device data take.
     pub fn transports(&self) -> Transports {
-        self.connection.route.transports.clone()
+        self.connection.route().transports.clone()
     }
 
     /// The connection's counters.
@@ -302,11 +288,22 @@ impl Endpoint {
     ///
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if the peer is Rust.
     pub fn ucxx(&self) -> Result<Ucxx> {
-        match self.peer_kind() {
-            PeerKind::Python => Ok(Ucxx { connection: self.connection.clone() }),
-            PeerKind::Rust => Err(error!(
+        match &self.connection {
+            Connection::Python(peer) => Ok(Ucxx::new(peer.clone())),
+            Connection::Native(_) => Err(error!(
                 Unsupported,
                 "ucxx's calls need a Python peer, and {} is a Rust one; use tags or messages",
+                self.peer_addr()
+            )),
+        }
+    }
+
+    fn native(&self) -> Result<&Arc<NativePeer>> {
+        match &self.connection {
+            Connection::Native(peer) => Ok(peer),
+            Connection::Python(_) => Err(error!(
+                Unsupported,
+                "a channel needs a Rust peer, and {} is a Python one; use tags or messages",
                 self.peer_addr()
             )),
         }

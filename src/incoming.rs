@@ -5,8 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 use serde::Deserialize;
 
-use crate::connection::{Taken, Target};
-use crate::endpoint::Shared;
+use crate::connection::{Connection, Taken, Target};
 use crate::{BufferError, Error, FrameInfo, Lease, MemoryKind, Message, RecvBuffer, Result, error};
 
 /// A message whose header has arrived, and whose frames you can place before you accept it.
@@ -16,8 +15,10 @@ use crate::{BufferError, Error, FrameInfo, Lease, MemoryKind, Message, RecvBuffe
 #[must_use = "dropping this declines the message"]
 pub struct Incoming {
     /// `None` only on the way out.
-    claim: Option<Taken<Shared>>,
+    taken: Option<Taken>,
     targets: Vec<Target>,
+    /// Keeps the connection open.
+    connection: Connection,
 }
 
 /// Where a frame should land.
@@ -36,8 +37,8 @@ pub enum Placement {
 }
 
 impl Incoming {
-    pub(crate) fn new(claim: Taken<Shared>) -> Self {
-        Self { targets: vec![Target::Default; claim.infos().len()], claim: Some(claim) }
+    pub(crate) fn new(taken: Taken, connection: Connection) -> Self {
+        Self { targets: vec![Target::Default; taken.infos().len()], taken: Some(taken), connection }
     }
 
     /// Decodes the header.
@@ -46,17 +47,17 @@ impl Incoming {
     ///
     /// As for [`Message::header`].
     pub fn header<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
-        self.claim().header().header()
+        self.taken().header().header()
     }
 
     /// The header's bytes.
     pub fn raw_header(&self) -> &Bytes {
-        self.claim().header().raw_header()
+        self.taken().header().raw_header()
     }
 
     /// Each frame's size and kind.
     pub fn frames(&self) -> &[FrameInfo] {
-        self.claim().infos()
+        self.taken().infos()
     }
 
     /// Chooses where frame `index` lands.
@@ -66,7 +67,7 @@ impl Incoming {
     /// If there is no such frame, or it is to go to a GPU that the loaded UCX cannot use.
     pub fn place(&mut self, index: usize, placement: Placement) -> Result<()> {
         self.frame(index)?;
-        self.claim().check_target(placement == Placement::Device)?;
+        self.taken().check_target(placement == Placement::Device)?;
         self.targets[index] = match placement {
             Placement::Default => Target::Default,
             Placement::Host => Target::Pool(MemoryKind::Host),
@@ -95,10 +96,10 @@ impl Incoming {
                 Ok(found) => found,
                 Err(error) => return Err(BufferError::new(error, Some(buffer))),
             };
-        let (lease, area) = Lease::new(buffer, location);
-        let usable = self.claim().check_target(area.device().is_some());
-        match usable.and(area.fitted(info.len())) {
-            Ok(area) => self.targets[index] = Target::Buffer(area.into()),
+        let (lease, into) = Lease::new(buffer, location);
+        let usable = self.taken().check_target(into.device().is_some());
+        match usable.and(into.fitted(info.len())) {
+            Ok(into) => self.targets[index] = Target::Buffer(into.into()),
             Err(error) => return Err(BufferError::new(error, lease.into_inner().ok())),
         }
         Ok(lease)
@@ -136,8 +137,13 @@ impl Incoming {
     /// Cancel-safe: the message goes back to the head of its queue, less any frames that were already
     /// on their way to [`Nowhere`](Placement::Nowhere). Your buffers are released once UCX has let go.
     pub fn accept(mut self) -> impl Future<Output = Result<Message>> + Send + 'static {
-        let claim = self.claim.take().expect("it is taken only here and in `put_back`");
-        claim.land(std::mem::take(&mut self.targets))
+        let taken = self.taken.take().expect("it is taken only here and in `put_back`");
+        let (landing, open) =
+            (taken.land(std::mem::take(&mut self.targets)), self.connection.clone());
+        async move {
+            let _open = open;
+            landing.await
+        }
     }
 
     /// Drops the message. Its send succeeds, and the connection stays usable.
@@ -145,11 +151,11 @@ impl Incoming {
 
     /// Returns the message to the head of its queue, for the next receive.
     pub fn put_back(mut self) {
-        self.claim = None;
+        self.taken = None;
     }
 
-    fn claim(&self) -> &Taken<Shared> {
-        self.claim.as_ref().expect("it is taken only by methods that consume `self`")
+    fn taken(&self) -> &Taken {
+        self.taken.as_ref().expect("it is taken only by methods that consume `self`")
     }
 
     fn frame(&self, index: usize) -> Result<FrameInfo> {
@@ -163,8 +169,8 @@ impl Incoming {
 
 impl Drop for Incoming {
     fn drop(&mut self) {
-        if let Some(claim) = &mut self.claim {
-            claim.decline();
+        if let Some(taken) = &mut self.taken {
+            taken.decline();
         }
     }
 }

@@ -50,17 +50,14 @@ mod error;
 mod incoming;
 mod listener;
 mod memory;
-#[path = "memory/message.rs"]
-mod message;
-#[path = "progress/pace.rs"]
-mod pace;
+mod progress;
 #[cfg(not(feature = "internals"))]
 mod protocol;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod protocol;
-#[path = "ucp/settings.rs"]
-mod settings;
+mod same_host;
+mod transfer;
 mod ucp;
 mod ucxx;
 
@@ -76,7 +73,7 @@ pub use address::{Address, default_ip};
 pub use builder::ContextBuilder;
 pub use byte_stream::ByteStream;
 pub use channel::{Channel, ChannelReceiver, ChannelSender};
-pub use connection::{EndpointStats, Traffic, Transport, Transports};
+pub use connection::{EndpointStats, Traffic};
 pub use context::{Context, UcxInfo};
 /// The release of cudarc whose types this crate takes.
 #[cfg(feature = "cuda")]
@@ -88,12 +85,12 @@ pub use listener::Listener;
 #[cfg(feature = "cuda")]
 pub use memory::cuda_device_count;
 pub use memory::{
-    DeviceBuffer, DeviceFrame, DevicePool, Foreign, Frame, FrameInfo, HostBuffer, HostPool,
-    IntoFrame, Lease, MemoryKind, Pages, PoolOptions, PoolStats, RecvBuffer, SendBuffer, Size,
-    Slice, parse_size,
+    DeviceBuffer, DeviceFrame, DevicePool, Foreign, Frame, HostBuffer, HostPool, IntoFrame, Lease,
+    Message, Pages, PoolOptions, PoolStats, RecvBuffer, SendBuffer, Size, Slice, parse_size,
 };
-pub use message::Message;
-pub use settings::{Scope, SetBy, Setting};
+pub use protocol::{FrameInfo, MemoryKind};
+pub use transfer::{Transport, Transports};
+pub use ucp::settings::{Scope, SetBy, Setting};
 pub use ucxx::Ucxx;
 
 use error::error;

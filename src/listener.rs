@@ -6,13 +6,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use async_channel::{Receiver, Sender};
+use async_channel::Receiver;
 use futures::Stream;
 use tokio::task::JoinSet;
 
-use crate::connection::{Resources, Sessions, check_descriptors, establish, shutdown};
-use crate::ucp::{self, ConnectionRequest, Destination, Status};
-use crate::{Endpoint, ErrorKind, Result, error};
+use crate::connection::{Connection, Resources, admit};
+use crate::progress::{self, shutdown};
+use crate::ucp::Status;
+use crate::{Endpoint, ErrorKind, Result};
 
 /// Accepts Rust and Python peers alike. It is also a [`Stream`] of them.
 ///
@@ -20,18 +21,17 @@ use crate::{Endpoint, ErrorKind, Result, error};
 /// here. Dropping the last clone frees the port, and leaves accepted connections open.
 pub struct Listener {
     bound: Arc<Bound>,
-    endpoints: Pin<Box<Receiver<Endpoint>>>,
+    connections: Pin<Box<Receiver<Connection>>>,
 }
 
 struct Bound {
-    address: SocketAddr,
-    _socket: ucp::Listener<Sessions>,
+    socket: progress::Listener,
     _task: JoinSet<()>,
 }
 
 impl Listener {
     pub(crate) fn bind(resources: &Arc<Resources>, address: SocketAddr) -> Result<Self> {
-        let socket = ucp::Listener::bind(&resources.engine, address).map_err(|status| {
+        let socket = progress::Listener::bind(resources.engine(), address).map_err(|status| {
             let (kind, remedy) = match status {
                 Status::CANCELED => return shutdown(),
                 Status::BUSY => {
@@ -44,17 +44,16 @@ impl Listener {
             };
             status.explain(kind, format_args!("cannot listen on {address}"), remedy)
         })?;
-        let (address, requests) = (socket.address, socket.requests.clone());
-        let (accepted, endpoints) = async_channel::unbounded();
+        let (accepted, connections) = async_channel::unbounded();
         let mut task = JoinSet::new();
-        task.spawn_on(admit(resources.clone(), requests, accepted), &resources.runtime);
-        let bound = Arc::new(Bound { address, _socket: socket, _task: task });
-        Ok(Self { bound, endpoints: Box::pin(endpoints) })
+        task.spawn_on(admit(resources.clone(), socket.requests(), accepted), resources.runtime());
+        let bound = Arc::new(Bound { socket, _task: task });
+        Ok(Self { bound, connections: Box::pin(connections) })
     }
 
     /// The address that it is bound to, with the real port.
     pub fn local_addr(&self) -> SocketAddr {
-        self.bound.address
+        self.bound.socket.address()
     }
 
     /// Waits for a peer that has finished its handshake.
@@ -67,7 +66,7 @@ impl Listener {
     ///
     /// Cancel-safe: no connection is lost.
     pub async fn accept(&self) -> Result<Endpoint> {
-        self.endpoints.recv().await.map_err(|_| shutdown())
+        self.connections.recv().await.map(Endpoint::new).map_err(|_| shutdown())
     }
 }
 
@@ -76,13 +75,16 @@ impl Stream for Listener {
     type Item = Result<Endpoint>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.endpoints.as_mut().poll_next(cx).map(|endpoint| endpoint.map(Ok))
+        self.connections.as_mut().poll_next(cx).map(|accepted| accepted.map(Endpoint::new).map(Ok))
     }
 }
 
 impl Clone for Listener {
     fn clone(&self) -> Self {
-        Self { bound: self.bound.clone(), endpoints: Box::pin(Receiver::clone(&self.endpoints)) }
+        Self {
+            bound: self.bound.clone(),
+            connections: Box::pin(Receiver::clone(&self.connections)),
+        }
     }
 }
 
@@ -90,39 +92,4 @@ impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Listener").field(&self.local_addr()).finish()
     }
-}
-
-async fn admit(
-    resources: Arc<Resources>,
-    requests: Receiver<ConnectionRequest>,
-    accepted: Sender<Endpoint>,
-) {
-    let mut handshakes = JoinSet::new();
-    loop {
-        tokio::select! {
-            biased;
-            Some(Ok(outcome)) = handshakes.join_next() => match outcome {
-                Ok(handle) => drop(accepted.try_send(Endpoint::new(handle))),
-                Err(error) => tracing::warn!("a client was not accepted: {error}"),
-            },
-            pending = requests.recv() => {
-                let Ok(pending) = pending else { return };
-                match check_room(&resources, handshakes.len() + accepted.len()) {
-                    Ok(()) => drop(handshakes.spawn(establish(resources.clone(), Destination::ConnectionRequest(pending)))),
-                    Err(error) => {
-                        tracing::warn!("a client was refused: {error}");
-                        let _ = resources.engine.lock().worker().map(|worker| worker.reject(pending));
-                    }
-                }
-            }
-        }
-    }
-}
-
-fn check_room(resources: &Resources, pending: usize) -> Result<()> {
-    if pending >= resources.config.pending_connections {
-        let remedy = "accept sooner, or raise `max_pending_connections`";
-        return Err(error!(LimitExceeded, "{pending} are waiting already; {remedy}"));
-    }
-    check_descriptors()
 }

@@ -1,11 +1,13 @@
 //! The calls that only a Python peer understands.
 
 use std::fmt;
+use std::sync::Arc;
 
-use crate::connection::Framing;
-use crate::endpoint::Shared;
+use futures::TryFutureExt;
+
+use crate::connection::{Framing, PythonPeer};
 use crate::memory::AnyBuffer;
-use crate::{BufferError, Frame, IntoFrame, RecvBuffer, Result, SendBuffer, Tag, pace};
+use crate::{BufferError, Frame, IntoFrame, Message, RecvBuffer, Result, SendBuffer, Tag};
 
 /// The counterparts of `ucxx.Endpoint`'s methods, from [`Endpoint::ucxx`](crate::Endpoint::ucxx).
 ///
@@ -19,10 +21,14 @@ use crate::{BufferError, Frame, IntoFrame, RecvBuffer, Result, SendBuffer, Tag, 
 /// a cancelled send arrives whole or not at all.
 #[derive(Clone)]
 pub struct Ucxx {
-    pub(crate) connection: Shared,
+    peer: Arc<PythonPeer>,
 }
 
 impl Ucxx {
+    pub(crate) fn new(peer: Arc<PythonPeer>) -> Self {
+        Self { peer }
+    }
+
     /// Sends to Python's `recv`, and gives the buffer back. If cancelled, it arrives whole or not at
     /// all.
     pub fn send<B: SendBuffer>(
@@ -30,12 +36,12 @@ impl Ucxx {
         tag: impl Into<Option<Tag>>,
         buffer: B,
     ) -> impl Future<Output = Result<B, BufferError<B>>> + Send {
-        self.connection.send_tag(number(tag), buffer)
+        self.peer.send_buffer(number(tag), buffer)
     }
 
     /// Receives from Python's `send`, into host memory. Cancel-safe.
     pub fn recv(&self, tag: impl Into<Option<Tag>>) -> impl Future<Output = Result<Frame>> + Send {
-        self.connection.recv_tag(number(tag), Framing::Plain)
+        self.peer.recv_frame(number(tag), Framing::Plain)
     }
 
     /// Receives from Python's `send` into `buffer`, and also returns the size. Cancelling loses the
@@ -45,7 +51,7 @@ impl Ucxx {
         tag: impl Into<Option<Tag>>,
         buffer: B,
     ) -> impl Future<Output = Result<(B, usize), BufferError<B>>> + Send {
-        self.connection.recv_tag_into(number(tag), buffer)
+        self.peer.recv_into(number(tag), buffer)
     }
 
     /// Sends to Python's `recv_obj`. If cancelled, it arrives whole or not at all.
@@ -54,11 +60,7 @@ impl Ucxx {
         tag: impl Into<Option<Tag>>,
         object: impl IntoFrame,
     ) -> impl Future<Output = Result<()>> + Send {
-        pace::after(self.connection.send_python(
-            number(tag),
-            Framing::Object,
-            vec![object.into_frame().into()],
-        ))
+        self.peer.send(number(tag), Framing::Object, vec![object.into_frame().into()])
     }
 
     /// Receives from Python's `send_obj`, into host memory. Cancel-safe.
@@ -66,7 +68,7 @@ impl Ucxx {
         &self,
         tag: impl Into<Option<Tag>>,
     ) -> impl Future<Output = Result<Frame>> + Send {
-        self.connection.recv_tag(number(tag), Framing::Object)
+        self.peer.recv_frame(number(tag), Framing::Object)
     }
 
     /// Sends to Python's `recv_multi`. If cancelled, it arrives whole or not at all.
@@ -76,7 +78,7 @@ impl Ucxx {
         frames: impl IntoIterator<Item: IntoFrame>,
     ) -> impl Future<Output = Result<()>> + Send {
         let frames = frames.into_iter().map(|frame| AnyBuffer::from(frame.into_frame())).collect();
-        pace::after(self.connection.send_python(number(tag), Framing::Multi, frames))
+        self.peer.send(number(tag), Framing::Multi, frames)
     }
 
     /// Receives from Python's `send_multi`, each frame in its own kind of memory. Cancel-safe.
@@ -84,7 +86,7 @@ impl Ucxx {
         &self,
         tag: impl Into<Option<Tag>>,
     ) -> impl Future<Output = Result<Vec<Frame>>> + Send {
-        self.connection.recv_multi(number(tag))
+        self.peer.recv_frames(number(tag), Framing::Multi).map_ok(Message::into_frames)
     }
 }
 
@@ -94,6 +96,6 @@ fn number(tag: impl Into<Option<Tag>>) -> Option<u64> {
 
 impl fmt::Debug for Ucxx {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Ucxx").field(&self.connection.peer_addr).finish()
+        f.debug_tuple("Ucxx").field(&self.peer.route().peer_addr).finish()
     }
 }

@@ -5,20 +5,26 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::delivery::Delivery;
-use super::wait::WaitQueue;
-use crate::ucp::Deferred;
+use super::delivery::{Body, Delivery};
+use crate::progress::{Deferred, WaitKey, WaitQueue};
+
+/// A queue of what has arrived. With a Python peer a tag is UCX's, not the user's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    Tag(u64),
+    Channel(u32),
+}
 
 /// How many empty inboxes are kept for reuse, and the most room that each may have.
 const SPARES: usize = 8;
 const SPARE_ROOM: usize = 64;
 
-/// The nth receiver in line has a right to the nth delivery. So receives match in the order in which
+/// The nth receiver in the queue has a right to the nth delivery. So receives match in the order in which
 /// they began, and one that is forgotten holds up only its own delivery.
 #[derive(Default)]
 pub(super) struct Inbox {
-    pub(super) deliveries: VecDeque<Delivery>,
-    pub(super) receivers: WaitQueue,
+    deliveries: VecDeque<Delivery>,
+    receivers: WaitQueue,
 }
 
 impl Inbox {
@@ -26,6 +32,81 @@ impl Inbox {
     pub(super) fn push(&mut self, delivery: Delivery, later: &mut Deferred) {
         self.deliveries.push_back(delivery);
         self.wake_last(later);
+    }
+
+    /// Copies a short `payload` into place, which is quicker than moving a delivery that holds it.
+    #[inline(always)]
+    pub(super) fn push_tiny(
+        &mut self,
+        order: u64,
+        charge: usize,
+        payload: &[u8],
+        later: &mut Deferred,
+    ) {
+        let delivery = self.deliveries.push_back_mut(Delivery::BLANK);
+        (delivery.order, delivery.charge) = (order, charge);
+        if let Body::Tiny { len, bytes } = &mut delivery.body {
+            *len = payload.len();
+            bytes[..*len].copy_from_slice(payload);
+        }
+        self.wake_last(later);
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.deliveries.len()
+    }
+
+    /// The delivery for the receiver that has `ahead` others before it.
+    #[inline]
+    pub(super) fn peek(&self, ahead: usize) -> Option<&Delivery> {
+        self.deliveries.get(ahead)
+    }
+
+    /// Removes what [`peek`](Self::peek) shows.
+    #[inline]
+    pub(super) fn take(&mut self, ahead: usize) -> Option<Delivery> {
+        if ahead == 0 { self.deliveries.pop_front() } else { self.deliveries.remove(ahead) }
+    }
+
+    /// Drops what [`peek`](Self::peek) shows, which holds nothing of a user's.
+    #[inline(always)]
+    pub(super) fn remove(&mut self, ahead: usize) {
+        match (ahead, self.deliveries.front()) {
+            // It owns nothing, and so need not even be moved.
+            (0, Some(Delivery { body: Body::Tiny { .. }, .. })) => {
+                std::mem::forget(self.deliveries.pop_front())
+            }
+            _ => drop(self.deliveries.remove(ahead)),
+        }
+    }
+
+    pub(super) fn take_all(&mut self) -> VecDeque<Delivery> {
+        std::mem::take(&mut self.deliveries)
+    }
+
+    #[inline]
+    pub(super) fn receivers(&mut self) -> &mut WaitQueue {
+        &mut self.receivers
+    }
+
+    #[inline]
+    pub(super) fn position(&self, key: &WaitKey) -> usize {
+        self.receivers.position(key)
+    }
+
+    /// Whether a receiver waits that has no delivery.
+    pub(super) fn is_awaited(&self) -> bool {
+        self.receivers.len() > self.deliveries.len()
+    }
+
+    /// Wakes the first receiver that has no delivery.
+    pub(super) fn wake_next(&self, later: &mut Deferred) {
+        self.receivers.wake(self.deliveries.len(), later);
+    }
+
+    pub(super) fn wake_all(&self, later: &mut Deferred) {
+        self.receivers.wake_all(later);
     }
 
     /// Returns a delivery to its place, ahead of all that arrived after it.

@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 
 use super::options::Bounds;
 use super::region::Span;
-use super::{FileId, Keep, Region};
+use super::{Keep, Region};
+use crate::protocol::FileId;
 use crate::{Result, error};
 
 /// Blocks are aligned as `cuMemAlloc` aligns.
@@ -39,7 +40,7 @@ pub(super) struct Slab {
     pub(super) _owner: Keep,
 }
 
-pub(super) struct Arena {
+pub(crate) struct Arena {
     name: &'static str,
     source: Box<dyn Fn(usize) -> Result<Slab> + Send + Sync>,
     bounds: Bounds,
@@ -116,7 +117,7 @@ impl Arena {
     }
 
     /// The file and offset of `bytes`, if they lie in a slab that a peer can map.
-    pub(super) fn locate(&self, bytes: &[u8]) -> Option<(FileId, usize)> {
+    pub(crate) fn locate(&self, bytes: &[u8]) -> Option<(FileId, usize)> {
         let state = self.state.lock();
         let slab = state.slab_of(bytes.as_ptr().addr())?;
         let offset = bytes.as_ptr().addr() - slab.span.address;

@@ -8,16 +8,12 @@ use parking_lot::Mutex;
 
 use super::arena::Arena;
 use super::buffer::{Readable, Writable};
-use super::cuda::Event;
+use super::cuda::{Device, Event};
 use super::region::Span;
 use super::{
     Frame, IntoFrame, Keep, Location, PoolOptions, PoolStats, RecvBuffer, Region, SendBuffer,
 };
 use crate::Result;
-
-/// A GPU, by its CUDA ordinal. Its methods are in `cuda`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Device(pub(super) usize);
 
 /// A pool of GPU memory that UCX moves by CUDA IPC with no staging copy.
 ///
@@ -67,7 +63,7 @@ impl DevicePool {
 
     /// The GPU's ordinal.
     pub fn ordinal(&self) -> usize {
-        self.device.0
+        self.device.ordinal()
     }
 
     pub(crate) fn region(&self, len: usize) -> Result<Region> {
@@ -77,7 +73,7 @@ impl DevicePool {
 
 impl fmt::Debug for DevicePool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("DevicePool").field(&self.device.0).field(&self.stats()).finish()
+        f.debug_tuple("DevicePool").field(&self.device.ordinal()).field(&self.stats()).finish()
     }
 }
 
@@ -194,7 +190,7 @@ impl DeviceFrame {
 
     /// The GPU's ordinal.
     pub fn ordinal(&self) -> usize {
-        self.memory.device.0
+        self.memory.device.ordinal()
     }
 
     /// The device address. Work queued through it outside `read` is not tracked, so keep the frame

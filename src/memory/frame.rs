@@ -4,7 +4,8 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use super::DeviceFrame;
+use super::{DeviceFrame, Shape, Span};
+use crate::protocol::{FrameInfo, MemoryKind};
 use crate::{Error, Result, error};
 
 /// An immutable payload that is cheap to clone.
@@ -63,6 +64,14 @@ impl Frame {
         if let Self::Device(frame) = self { Some(frame) } else { None }
     }
 
+    #[inline]
+    pub(crate) fn shape(&self) -> Shape {
+        match self {
+            Self::Host(bytes) => Span::host(bytes.as_ptr(), bytes.len()).shape(),
+            Self::Device(frame) => frame.span().shape(),
+        }
+    }
+
     pub(crate) fn info(&self) -> FrameInfo {
         FrameInfo::new(self.len(), self.kind())
     }
@@ -112,45 +121,5 @@ impl TryFrom<Frame> for Bytes {
 impl fmt::Debug for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Frame").field("kind", &self.kind()).field("len", &self.len()).finish()
-    }
-}
-
-/// Where bytes live.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum MemoryKind {
-    /// Memory that the CPU addresses.
-    Host,
-    /// A CUDA GPU's memory.
-    Device,
-}
-
-/// What is known of a payload before it is received.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct FrameInfo {
-    len: usize,
-    kind: MemoryKind,
-}
-
-impl FrameInfo {
-    pub(crate) fn new(len: usize, kind: MemoryKind) -> Self {
-        Self { len, kind }
-    }
-
-    /// The size in bytes.
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.len
-    }
-
-    /// Whether the size is zero.
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
-    }
-
-    /// Where the sender holds it.
-    #[inline]
-    pub fn kind(&self) -> MemoryKind {
-        self.kind
     }
 }

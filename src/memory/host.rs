@@ -8,9 +8,8 @@ use bytes::{Buf, Bytes, BytesMut};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use super::arena::{Arena, Block, Slab};
-use super::loan::{self, Ledger, Ledgers};
 use super::region::Span;
-use super::{PoolOptions, PoolStats, Region};
+use super::{PoolOptions, PoolStats, Region, shared_file};
 use crate::{Result, error};
 
 /// The alignment of received host frames.
@@ -23,7 +22,12 @@ pub(crate) const HOST_ALIGN: usize = 64;
 pub struct HostPool {
     arena: Arc<Arena>,
     /// The loans made from a shareable pool.
-    ledgers: Arc<Ledgers>,
+    loans: Option<Arc<dyn Reclaim>>,
+}
+
+/// Holds buffers of a pool for others, and lets go of those that are free again when it is asked.
+pub(crate) trait Reclaim: Send + Sync {
+    fn reclaim(&self);
 }
 
 impl HostPool {
@@ -34,12 +38,12 @@ impl HostPool {
     /// If the options contradict each other, or there is no room for the initial size.
     pub fn new(options: PoolOptions) -> Result<Self> {
         let arena = Arena::new("host pool", options.resolve(None)?, private_slab)?;
-        Ok(Self { arena, ledgers: Arc::default() })
+        Ok(Self { arena, loans: None })
     }
 
-    pub(crate) fn shareable(options: &PoolOptions) -> Result<Self> {
+    pub(crate) fn shareable(options: &PoolOptions, loans: Arc<dyn Reclaim>) -> Result<Self> {
         let arena = Arena::new("shared pool", options.resolve(None)?, shareable_slab)?;
-        Ok(Self { arena, ledgers: Arc::default() })
+        Ok(Self { arena, loans: Some(loans) })
     }
 
     /// A buffer of `len` bytes, aligned to 256. It holds zeros, or what an earlier buffer held.
@@ -48,19 +52,19 @@ impl HostPool {
     ///
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the pool or the machine is full.
     pub fn alloc(&self, len: usize) -> Result<HostBuffer> {
-        self.ledgers.collect();
+        self.reclaim();
         self.arena.alloc(len).map(HostBuffer)
     }
 
     /// The pool's current and peak use.
     pub fn stats(&self) -> PoolStats {
-        self.ledgers.collect();
+        self.reclaim();
         self.arena.stats()
     }
 
     /// Returns unused slabs to the system, but for the initial one.
     pub fn trim(&self) {
-        self.ledgers.collect();
+        self.reclaim();
         self.arena.trim();
     }
 
@@ -68,15 +72,12 @@ impl HostPool {
         Ok(self.alloc(len)?.0.into())
     }
 
-    /// Starts a record of what is lent to one peer, which may hold `cap` bytes at a time.
-    pub(crate) fn open_ledger(&self, cap: usize) -> std::io::Result<Arc<Ledger>> {
-        self.ledgers.open(self.arena.clone(), cap)
+    pub(crate) fn arena(&self) -> &Arc<Arena> {
+        &self.arena
     }
 
-    /// Notes that the ledger's connection has gone, and forgets it unless loans are outstanding.
-    pub(crate) fn close_ledger(&self, ledger: &Ledger) {
-        ledger.end();
-        self.ledgers.collect();
+    fn reclaim(&self) {
+        self.loans.iter().for_each(|loans| loans.reclaim());
     }
 }
 
@@ -100,7 +101,7 @@ pub(super) fn private_slab(len: usize) -> Result<Slab> {
 fn shareable_slab(len: usize) -> Result<Slab> {
     // Tried first, since a private mapping is refused at once if the machine cannot hold it.
     let fallback = private_slab(len)?;
-    match loan::create_file(len) {
+    match shared_file::create(len) {
         Ok((file, id, map)) => {
             let span = Span::host(map.as_mut_ptr(), len);
             Ok(Slab { span, file: Some(id), _owner: Arc::new((file, map)) })

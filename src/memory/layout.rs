@@ -7,8 +7,9 @@ use smallvec::{SmallVec, smallvec};
 
 use super::cuda::{self, Event};
 use super::region::Span;
-use super::{AnyBuffer, Device, DeviceFrame, Frame, Keep, Region};
+use super::{AnyBuffer, Device, DeviceFrame, Frame, Keep, Region, Shape};
 use crate::Result;
+use crate::protocol::{MapEntry, MemoryKind};
 
 /// The most that the CPU copies before it lets other tasks run.
 const COPY_STEP: usize = 1 << 20;
@@ -19,7 +20,7 @@ pub(crate) struct Layout {
     /// Offsets in the run, ascending, and the non-empty memory at each.
     pieces: SmallVec<[(usize, Span); 1]>,
     ready: Vec<Event>,
-    pub(super) keep: Keep,
+    keep: Keep,
 }
 
 type Keeps = SmallVec<[Keep; 1]>;
@@ -130,8 +131,8 @@ impl Layout {
         self.len
     }
 
-    pub(crate) fn pieces(&self) -> usize {
-        self.pieces.len()
+    pub(crate) fn keep(&self) -> Keep {
+        self.keep.clone()
     }
 
     /// Waits for the GPU work that was queued on the memory.
@@ -151,10 +152,42 @@ impl Layout {
         self.within(range).find_map(|(_, span)| span.device)
     }
 
-    /// `range` as one region, if it is one and UCX can move it as it lies.
-    pub(crate) fn in_place(&self, range: Range<usize>) -> Option<Region> {
-        let (_, span) = self.within(range.clone()).next()?;
-        (span.len == range.len() && span.in_place).then(|| Region { span, keep: self.keep.clone() })
+    /// The shape of `range`. It counts no more than two pieces.
+    pub(crate) fn shape(&self, range: Range<usize>) -> Shape {
+        let spans = || self.within(range.clone()).map(|(_, span)| span);
+        let on_device = spans().any(|span| span.device.is_some());
+        Shape {
+            len: range.len(),
+            kind: if on_device { MemoryKind::Device } else { MemoryKind::Host },
+            pieces: spans().take(2).count(),
+            in_place: spans().next().is_some_and(|span| span.in_place && span.len == range.len()),
+        }
+    }
+
+    /// `range`, which is one piece, as a region.
+    pub(crate) fn region(&self, range: Range<usize>) -> Region {
+        let (_, span) = self.within(range).next().expect("the range is one piece");
+        Region { span, keep: self.keep.clone() }
+    }
+
+    /// Where `range` lies, if it is all on the host.
+    pub(crate) fn map(&self, range: Range<usize>) -> Option<SmallVec<[MapEntry; 1]>> {
+        let mut entries = SmallVec::<[MapEntry; 1]>::new();
+        for (offset, span) in self.within(range.clone()) {
+            let next =
+                MapEntry { offset: range.start + offset, address: span.address, len: span.len };
+            match entries.last_mut() {
+                _ if span.device.is_some() => return None,
+                Some(last)
+                    if (last.offset + last.len, last.address + last.len)
+                        == (next.offset, next.address) =>
+                {
+                    last.len += next.len
+                }
+                _ => entries.push(next),
+            }
+        }
+        Some(entries)
     }
 
     /// `range`, which is all on the host, as a list for UCX to gather. Padding reads as zeros.
@@ -245,7 +278,7 @@ impl Layout {
     }
 
     /// The memory within `range`, with offsets from its start.
-    pub(super) fn within(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Span)> {
+    pub(crate) fn within(&self, range: Range<usize>) -> impl Iterator<Item = (usize, Span)> {
         let Range { start, end } = range;
         let first = self.pieces.partition_point(|(offset, span)| offset + span.len <= start);
         self.pieces[first..].iter().take_while(move |(offset, _)| *offset < end).map(

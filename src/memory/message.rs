@@ -7,9 +7,9 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use smallvec::{Array, SmallVec};
 
-use crate::memory::{AnyBuffer, Layout};
+use super::{AnyBuffer, Frame, IntoFrame, Layout};
 use crate::protocol::descriptor::Segment;
-use crate::{Frame, IntoFrame, Result, error};
+use crate::{Result, error};
 
 pub(crate) const DEFAULT_DEPTH: usize = 128;
 
@@ -144,7 +144,7 @@ impl Message {
         Layout::of_frames(segment.len, &self.0, |parts| &parts.frames, &segment.frames)
     }
 
-    pub(crate) fn area(&self, index: usize) -> AnyBuffer {
+    pub(crate) fn buffer(&self, index: usize) -> AnyBuffer {
         AnyBuffer::of_frame(&self.0, |parts| &parts.frames[index])
     }
 }

@@ -1,6 +1,6 @@
 //! Host and device buffers, their pools, and their ordering with CUDA streams.
 //!
-//! Raw addresses stay inside this layer and `ucp`. The layers above handle [`Region`]s, each of
+//! Raw addresses stay inside this layer, `ucp` and `same_host`. The layers above handle [`Region`]s, each of
 //! which keeps its memory alive, so that dropping or forgetting anything frees nothing in use.
 
 #![allow(unsafe_code)]
@@ -12,17 +12,13 @@ mod cuda;
 mod device;
 mod foreign;
 mod frame;
-#[path = "../same_host/gate.rs"]
-mod gate;
 mod host;
 mod layout;
 mod lease;
-#[path = "../same_host/loan.rs"]
-pub(crate) mod loan;
+mod message;
 mod options;
 mod region;
-#[path = "../same_host/remote.rs"]
-pub(crate) mod remote;
+pub(crate) mod shared_file;
 mod staging;
 mod subset;
 
@@ -32,19 +28,19 @@ pub use buffer::{IntoFrame, RecvBuffer, SendBuffer};
 pub use cuda::cuda_device_count;
 pub use device::{DeviceBuffer, DeviceFrame, DevicePool};
 pub use foreign::Foreign;
-pub use frame::{Frame, FrameInfo, MemoryKind};
+pub use frame::Frame;
 pub use host::{HostBuffer, HostPool};
 pub use lease::Lease;
+pub use message::Message;
 pub use options::{PoolOptions, Size, parse_size};
 pub use subset::{Pages, Slice};
 
+pub(crate) use arena::Arena;
 pub(crate) use buffer::Location;
+pub(crate) use cuda::Device;
 pub(crate) use cuda::bind_thread;
-pub(crate) use device::Device;
-pub(crate) use gate::GateGuard;
-pub(crate) use host::{HOST_ALIGN, aligned_buffer, aligned_copy};
+pub(crate) use host::{HOST_ALIGN, Reclaim, aligned_buffer, aligned_copy};
 pub(crate) use layout::{IoVec, Layout};
-pub(crate) use loan::{Borrower, FileId, Ledger, Loan};
-pub(crate) use region::{AnyBuffer, Keep, Region};
-pub(crate) use remote::{MapEntry, Remote};
+pub(crate) use message::{DEFAULT_DEPTH, Frames, collect_small};
+pub(crate) use region::{AnyBuffer, Keep, Region, Shape, Span};
 pub(crate) use staging::{Stage, Staging};

@@ -2,9 +2,9 @@
 
 use std::ffi::c_void;
 
+use super::Keep;
 use super::arena::Slab;
 use super::layout::Move;
-use super::{Device, Keep};
 use crate::{Result, error};
 
 fn unsupported<T>() -> Result<T> {
@@ -17,7 +17,15 @@ pub(super) async unsafe fn copy(_: Vec<Move>, _: bool, _: Keep) -> Result<()> {
     unsupported()
 }
 
+/// A GPU, by its CUDA ordinal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Device(usize);
+
 impl Device {
+    pub(crate) fn ordinal(self) -> usize {
+        self.0
+    }
+
     pub(crate) fn open(_: usize) -> Result<Self> {
         unsupported()
     }

@@ -6,7 +6,8 @@ use std::sync::{Arc, LazyLock};
 use bytes::Bytes;
 
 use super::cuda::Event;
-use super::{Device, DeviceFrame, Frame, FrameInfo, MemoryKind};
+use super::{Device, DeviceFrame, Frame};
+use crate::protocol::{FrameInfo, MemoryKind};
 use crate::{Result, error};
 
 /// Keeps some memory alive.
@@ -18,9 +19,9 @@ pub(super) type PageList = Arc<[(usize, usize)]>;
 /// Contiguous memory, without its owner.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Span {
-    pub(super) address: usize,
-    pub(super) len: usize,
-    pub(super) device: Option<Device>,
+    pub(crate) address: usize,
+    pub(crate) len: usize,
+    pub(crate) device: Option<Device>,
     /// UCX moves this memory at full speed, so it needs no staging.
     pub(super) in_place: bool,
 }
@@ -35,13 +36,31 @@ impl Span {
         Self { address: self.address + range.start, len: range.len(), ..self }
     }
 
-    pub(super) fn as_ptr(self) -> *mut u8 {
+    pub(crate) fn as_ptr(self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.address)
     }
 
+    #[inline]
+    pub(super) fn shape(self) -> Shape {
+        Shape { len: self.len, kind: self.kind(), pieces: 1, in_place: self.in_place }
+    }
+
+    #[inline]
     pub(super) fn kind(self) -> MemoryKind {
         if self.device.is_some() { MemoryKind::Device } else { MemoryKind::Host }
     }
+}
+
+/// What the choice of a path for some memory depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Shape {
+    pub(crate) len: usize,
+    /// `Device` if any of it is.
+    pub(crate) kind: MemoryKind,
+    /// How many separate ranges of memory it has.
+    pub(crate) pieces: usize,
+    /// UCX moves such memory at full speed where it lies, and the pieces leave no gaps.
+    pub(crate) in_place: bool,
 }
 
 /// Contiguous, initialized memory that stays valid while any clone of this lives.
@@ -120,6 +139,11 @@ impl AnyBuffer {
 
     pub(crate) fn device(&self) -> Option<Device> {
         self.region.device()
+    }
+
+    pub(crate) fn shape(&self) -> Shape {
+        let pieces = self.spans().filter(|span| span.len > 0).count();
+        Shape { pieces, len: self.len(), ..self.region.span.shape() }
     }
 
     /// The part that a payload of `len` bytes would fill.

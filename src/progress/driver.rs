@@ -4,11 +4,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::{Dispatch, Engine};
-use crate::pace::{self, Crowding};
+use super::Engine;
+use super::pace::{self, Crowding};
 
 /// The driver yields after this many bursts of turns in which nothing happened.
 const IDLE_BURSTS: u32 = 2;
@@ -35,16 +34,12 @@ pub(super) enum Mode {
     Stopping,
 }
 
-pub(super) fn drive<D: Dispatch>(
-    engine: Arc<Engine<D>>,
-    descriptor: OwnedFd,
-) -> impl Future<Output = ()> {
+pub(super) fn drive(engine: Arc<Engine>, descriptor: OwnedFd) -> impl Future<Output = ()> {
     // Made here, so that the worker is shut down even if the task is never polled.
     let (last_event, crowding) = (Instant::now(), Crowding::default());
     let mut driver = Driver { engine, last_event, crowding, on_gpu: false, refusals: 0 };
     async move {
-        // SAFETY: an `OwnedFd` stays open, and the same, until it is dropped.
-        match unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) } {
+        match crate::ucp::watch(descriptor) {
             Ok(descriptor) => driver.run(&descriptor).await,
             Err(cause) => tracing::error!("cannot wait on a UCX worker: {cause}"),
         }
@@ -52,8 +47,8 @@ pub(super) fn drive<D: Dispatch>(
     }
 }
 
-struct Driver<D: Dispatch> {
-    engine: Arc<Engine<D>>,
+struct Driver {
+    engine: Arc<Engine>,
     last_event: Instant,
     crowding: Crowding,
     on_gpu: bool,
@@ -61,7 +56,7 @@ struct Driver<D: Dispatch> {
     refusals: u32,
 }
 
-impl<D: Dispatch> Driver<D> {
+impl Driver {
     async fn run(&mut self, descriptor: &AsyncFd<OwnedFd>) {
         loop {
             let mode = self.work();
@@ -120,7 +115,7 @@ impl<D: Dispatch> Driver<D> {
         }
         let (idle, stopping) = (now - self.last_event, core.driver == Mode::Stopping);
         let (Ok(worker), false) = (core.worker(), stopping) else { return Mode::Stopping };
-        self.on_gpu |= std::mem::take(&mut worker.used_device);
+        self.on_gpu |= worker.take_used_device();
         let linger = match (self.on_gpu, worker.has_requests()) {
             (true, _) => LINGER_FOR_GPU,
             (false, true) => LINGER_IN_FLIGHT,
@@ -145,7 +140,7 @@ impl<D: Dispatch> Driver<D> {
     }
 }
 
-impl<D: Dispatch> Drop for Driver<D> {
+impl Drop for Driver {
     fn drop(&mut self) {
         self.engine.shut_down();
     }

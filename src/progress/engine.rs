@@ -5,52 +5,41 @@
 //! they finish whatever becomes of the task that started them.
 
 use std::collections::VecDeque;
-use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use async_task::{FallibleTask, Runnable};
+use async_task::Runnable;
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
+use super::deferred::{Deferred, contain};
 use super::driver::{self, Mode};
-use super::process::{self, Freeze};
-use super::request::Completion;
-use super::{Request, Status, Worker};
-use crate::{Result, error, pace};
+use super::job::Job;
+use super::pace;
+use super::sessions::Sessions;
+use crate::ucp::{self, Completion, Freeze, Request, Status, Worker};
+use crate::{Result, error};
 
 /// After this many spins in a row were wasted, 2 to this power waits go by between spins.
 const MOST_MISSES: u32 = 6;
 
-/// The state that shares a worker's lock, and takes its records.
-pub(crate) trait Dispatch: Default + Send + 'static {
-    fn record(&mut self, record: &[u8], later: &mut Deferred);
-    /// Runs after each turn in which something happened.
-    fn after_progress(&mut self, worker: &mut Worker, later: &mut Deferred);
-    /// Whether a task is asleep until something arrives.
-    fn is_awaited(&self) -> bool;
-    /// The worker has gone.
-    fn stopped(&mut self, later: &mut Deferred);
-}
-
-pub(crate) struct Engine<D> {
-    core: Mutex<Core<D>>,
+pub(crate) struct Engine {
+    core: Mutex<Core>,
     /// Wakes the driver.
     pub(super) kick: Notify,
     pub(super) spin: Duration,
     runtime: Handle,
 }
 
-pub(crate) struct Core<D> {
-    pub(crate) worker: Option<Worker>,
-    pub(crate) state: D,
-    pub(crate) later: Deferred,
+pub(crate) struct Core {
+    pub(super) worker: Option<Worker>,
+    pub(super) sessions: Sessions,
+    pub(super) later: Deferred,
     pub(super) jobs: VecDeque<Runnable>,
     pub(super) driver: Mode,
     /// A task is progressing the worker, and will call the driver when it stops.
@@ -65,28 +54,6 @@ pub(crate) struct Core<D> {
     burst: u32,
     misses: u32,
     skips: u32,
-}
-
-/// What is put off until the lock is released.
-#[derive(Default)]
-pub(crate) struct Deferred {
-    wakers: Vec<Waker>,
-    garbage: Vec<Box<dyn Send>>,
-}
-
-impl Deferred {
-    pub(crate) fn wake(&mut self, waker: &Waker) {
-        self.wakers.push(waker.clone());
-    }
-
-    pub(crate) fn discard(&mut self, value: impl Send + 'static) {
-        self.garbage.push(Box::new(value));
-    }
-
-    #[inline]
-    pub(super) fn wakes_a_task(&self) -> bool {
-        !self.wakers.is_empty()
-    }
 }
 
 /// How a wait begins.
@@ -113,7 +80,7 @@ enum Phase {
     Asleep,
 }
 
-impl<D: Dispatch> Engine<D> {
+impl Engine {
     /// `burst` is the number of idle turns between looks at the clock and at other threads.
     ///
     /// Returns the engine, and its driver's task on `runtime`.
@@ -128,7 +95,7 @@ impl<D: Dispatch> Engine<D> {
         })?;
         let core = Mutex::new(Core {
             worker: Some(worker),
-            state: D::default(),
+            sessions: Sessions::default(),
             later: Deferred::default(),
             jobs: VecDeque::new(),
             driver: Mode::Running,
@@ -141,15 +108,15 @@ impl<D: Dispatch> Engine<D> {
             skips: 0,
         });
         let engine = Arc::new(Self { core, kick: Notify::new(), spin, runtime: runtime.clone() });
-        process::freeze_at_exit(Arc::<Self>::downgrade(&engine));
+        ucp::freeze_at_exit(Arc::<Self>::downgrade(&engine));
         let driver = runtime.spawn(driver::drive(engine.clone(), descriptor));
         Ok((engine, driver))
     }
 
     #[inline]
-    pub(crate) fn lock(&self) -> Guard<'_, D> {
+    pub(crate) fn lock(&self) -> Guard<'_> {
         crate::memory::bind_thread();
-        Guard { engine: self, core: ManuallyDrop::new(self.core.lock()) }
+        Guard { engine: self, core: Some(self.core.lock()) }
     }
 
     pub(crate) fn post(&self, operation: impl FnOnce(&mut Worker) -> Request) -> Request {
@@ -169,7 +136,7 @@ impl<D: Dispatch> Engine<D> {
         &self,
         cx: &mut Context<'_>,
         mode: WaitMode,
-        mut check: impl FnMut(&mut Core<D>, Option<&Waker>) -> Option<T>,
+        mut check: impl FnMut(&mut Core, Option<&Waker>) -> Option<T>,
     ) -> Poll<T> {
         let mut core = self.lock();
         let mut phase =
@@ -194,10 +161,10 @@ impl<D: Dispatch> Engine<D> {
     /// Progresses the worker for a waiter, or decides that it had better sleep.
     fn wait_a_little<'a>(
         &'a self,
-        mut core: Guard<'a, D>,
+        mut core: Guard<'a>,
         mode: WaitMode,
         phase: &mut Phase,
-    ) -> Guard<'a, D> {
+    ) -> Guard<'a> {
         let Phase::Turning { spins, busy, clock } = phase else {
             let spins = mode == WaitMode::Spin && core.skips == 0 && !self.spin.is_zero();
             core.skips = core.skips.saturating_sub(1);
@@ -239,7 +206,7 @@ impl<D: Dispatch> Engine<D> {
     /// Releases the lock, which runs what was put off, and polls the jobs that are due, for at most
     /// about a slice.
     #[inline]
-    pub(super) fn run_jobs<'a>(&'a self, core: Guard<'a, D>) -> Guard<'a, D> {
+    pub(super) fn run_jobs<'a>(&'a self, core: Guard<'a>) -> Guard<'a> {
         drop(core);
         let mut core = self.lock();
         let start = (core.jobs.len() > 1).then(Instant::now);
@@ -265,7 +232,7 @@ impl<D: Dispatch> Engine<D> {
         let builder = async_task::Builder::new().propagate_panic(true);
         let (first, task) = builder.spawn(|()| future, move |job| engine.schedule(job));
         pace::in_job(|| first.run());
-        Job(Some(task.fallible()))
+        Job::new(task)
     }
 
     fn schedule(&self, job: Runnable) {
@@ -282,12 +249,11 @@ impl<D: Dispatch> Engine<D> {
 
     /// Waits for `job`, progressing the worker meanwhile. `None` if the runtime shut down first.
     pub(crate) fn poll_job<T>(&self, cx: &mut Context<'_>, job: &mut Job<T>) -> Poll<Option<T>> {
-        let task = job.0.as_mut().expect("only `drop` takes the task");
         pace::took_a_while(cx.waker());
-        if !task.is_finished() {
-            let _ = self.poll_until(cx, WaitMode::Spin, |_, _| task.is_finished().then_some(()));
+        if !job.is_finished() {
+            let _ = self.poll_until(cx, WaitMode::Spin, |_, _| job.is_finished().then_some(()));
         }
-        Pin::new(task).poll(cx)
+        Pin::new(job).poll(cx)
     }
 
     /// Has the driver destroy the worker and end.
@@ -300,7 +266,7 @@ impl<D: Dispatch> Engine<D> {
     pub(super) fn shut_down(&self) {
         let mut guard = self.lock();
         let core = &mut *guard;
-        core.state.stopped(&mut core.later);
+        core.sessions.stopped(&mut core.later);
         let (worker, jobs) = (core.worker.take(), std::mem::take(&mut core.jobs));
         drop(guard);
         drop(worker);
@@ -308,15 +274,15 @@ impl<D: Dispatch> Engine<D> {
     }
 }
 
-impl<D: Dispatch> Freeze for Engine<D> {
+impl Freeze for Engine {
     fn freeze(&self) {
-        if let Some(mut core) = self.core.try_lock_for(process::EXIT_WAIT) {
+        if let Some(mut core) = self.core.try_lock_for(ucp::EXIT_WAIT) {
             std::mem::forget(core.worker.take());
         }
     }
 }
 
-impl<D: Dispatch> Core<D> {
+impl Core {
     pub(crate) fn worker(&mut self) -> Result<&mut Worker, Status> {
         self.worker.as_mut().ok_or(Status::CANCELED)
     }
@@ -324,10 +290,10 @@ impl<D: Dispatch> Core<D> {
     /// Progresses the worker once, and says if anything happened.
     #[inline]
     pub(crate) fn turn(&mut self) -> bool {
-        let Self { worker: Some(worker), state, later, .. } = self else { return false };
-        let busy = worker.progress(&mut |record| state.record(record, later));
+        let Self { worker: Some(worker), sessions, later, .. } = self else { return false };
+        let busy = worker.progress(&mut |record| sessions.record(record, later));
         if busy {
-            state.after_progress(worker, later);
+            sessions.after_progress(worker, later);
             self.active = true;
         }
         busy
@@ -341,23 +307,24 @@ impl<D: Dispatch> Core<D> {
 
     /// Whether something would be held up if nobody progressed the worker for a millisecond.
     pub(super) fn needs_driver(&self) -> bool {
-        self.state.is_awaited()
+        self.sessions.is_awaited()
             || !self.jobs.is_empty()
             || self.worker.as_ref().is_some_and(Worker::has_requests)
     }
 
     #[inline]
     fn has_completions(&self) -> bool {
-        self.worker.as_ref().is_some_and(|worker| !worker.completions.is_empty())
+        self.worker.as_ref().is_some_and(Worker::has_completions)
     }
 
     /// Whether the driver must be woken for what was done under the lock.
     #[inline(always)]
     fn calls_driver(&mut self) -> bool {
         if let Some(worker) = &mut self.worker {
-            worker.settle();
-            self.active |= worker.posted | std::mem::take(&mut worker.sent);
-            self.changed |= std::mem::take(&mut worker.posted);
+            worker.handle_events();
+            let activity = worker.take_activity();
+            self.active |= activity.posted | activity.sent;
+            self.changed |= activity.posted;
         }
         if self.spinning || !std::mem::take(&mut self.changed) {
             return false;
@@ -375,81 +342,48 @@ impl<D: Dispatch> Core<D> {
 }
 
 /// The lock on an engine.
-pub(crate) struct Guard<'a, D: Dispatch> {
-    engine: &'a Engine<D>,
-    core: ManuallyDrop<MutexGuard<'a, Core<D>>>,
+pub(crate) struct Guard<'a> {
+    engine: &'a Engine,
+    /// `None` only while this is dropped.
+    core: Option<MutexGuard<'a, Core>>,
 }
 
-impl<D: Dispatch> Deref for Guard<'_, D> {
-    type Target = Core<D>;
+impl Deref for Guard<'_> {
+    type Target = Core;
 
-    fn deref(&self) -> &Core<D> {
-        &self.core
+    #[inline(always)]
+    fn deref(&self) -> &Core {
+        self.core.as_ref().expect("the lock is held")
     }
 }
 
-impl<D: Dispatch> DerefMut for Guard<'_, D> {
-    fn deref_mut(&mut self) -> &mut Core<D> {
-        &mut self.core
+impl DerefMut for Guard<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Core {
+        self.core.as_mut().expect("the lock is held")
     }
 }
 
-impl<D: Dispatch> Drop for Guard<'_, D> {
+impl Drop for Guard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the field is not used again.
-        let mut core = unsafe { ManuallyDrop::take(&mut self.core) };
+        let Some(mut core) = self.core.take() else { return };
         let kick = core.calls_driver();
-        if kick
-            | core.has_completions()
-            | core.later.wakes_a_task()
-            | !core.later.garbage.is_empty()
-        {
-            self.engine.unlock_and_run(core, kick);
+        if kick | core.has_completions() | !core.later.is_empty() {
+            unlock_and_run(self.engine, core, kick);
         }
     }
 }
 
-impl<D> Engine<D> {
-    #[inline(never)]
-    fn unlock_and_run(&self, mut core: MutexGuard<'_, Core<D>>, kick: bool) {
-        // Drained, so that the lists keep their room and a wake-up allocates nothing.
-        let wakers: SmallVec<[Waker; 4]> = core.later.wakers.drain(..).collect();
-        let garbage = std::mem::take(&mut core.later.garbage);
-        let completions: SmallVec<[Completion; 2]> =
-            core.worker.iter_mut().flat_map(|worker| worker.completions.drain(..)).collect();
-        drop(core);
-        if kick {
-            self.kick.notify_one();
-        }
-        completions.into_iter().for_each(|completion| contain(|| completion.run()));
-        wakers.into_iter().for_each(|waker| contain(|| waker.wake()));
-        garbage.into_iter().for_each(|value| contain(|| drop(value)));
+#[inline(never)]
+fn unlock_and_run(engine: &Engine, mut core: MutexGuard<'_, Core>, kick: bool) {
+    let deferred = core.later.take();
+    let completions: SmallVec<[Completion; 2]> =
+        core.worker.iter_mut().flat_map(Worker::take_completions).collect();
+    drop(core);
+    if kick {
+        engine.kick.notify_one();
     }
-}
-
-/// Runs a user's waker or destructor. Its panic would unwind through whichever unrelated operation
-/// has just released the lock, so it goes no further than the panic hook.
-fn contain(action: impl FnOnce()) {
-    let _ = catch_unwind(AssertUnwindSafe(action));
-}
-
-/// Observes a future that an engine owns. Dropping this leaves it running.
-pub(crate) struct Job<T>(Option<FallibleTask<T>>);
-
-impl<T> Future for Job<T> {
-    type Output = Option<T>;
-
-    /// For other jobs, which must not progress the worker themselves.
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<T>> {
-        Pin::new(self.0.as_mut().expect("only `drop` takes the task")).poll(cx)
-    }
-}
-
-impl<T> Drop for Job<T> {
-    fn drop(&mut self) {
-        if let Some(task) = self.0.take() {
-            task.detach();
-        }
-    }
+    completions.into_iter().for_each(|completion| contain(|| completion.run()));
+    deferred();
 }

@@ -1,76 +1,82 @@
-//! The sessions on one worker.
+//! The state of the connections on one worker, which shares its lock.
+
+use std::any::Any;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::session::{Io, Session};
+use super::deferred::Deferred;
 use crate::protocol::record::Prefix;
-use crate::ucp::{Core, Deferred, Dispatch, Worker};
+use crate::ucp::Worker;
+
+/// The part of a connection that changes, as its worker sees it.
+pub(crate) trait Session: Any + Send {
+    /// Acts on a record, inside UCX's progress call. Says whether it now has something to send.
+    fn record(&mut self, sequence: u8, record: &[u8], later: &mut Deferred) -> bool;
+    /// Runs after a turn in which `record` asked for it, or after every busy turn if `is_polled`.
+    fn after_progress(&mut self, worker: &mut Worker, later: &mut Deferred);
+    /// Whether its messages arrive without notice.
+    fn is_polled(&self) -> bool;
+    /// Drops what its peer sent that still waits in UCX. The session is about to be removed.
+    fn discard_unread(&self, worker: &mut Worker);
+    /// The worker has gone.
+    fn stopped(&mut self, later: &mut Deferred);
+}
 
 #[derive(Default)]
-pub(crate) struct Sessions {
-    all: Slab<Box<Session>>,
+pub(super) struct Sessions {
+    all: Slab<Box<dyn Session>>,
     /// The key in `all` for each connection id.
     keys: FxHashMap<u32, usize>,
     /// The entry of `keys` that was used last. On shared memory it is the only one.
     latest: Option<(u32, usize)>,
     /// Those with records to send once the worker's turn is over.
     replying: Vec<usize>,
-    /// Those with Python peers, whose messages arrive without notice.
-    python: Vec<usize>,
-    /// How many tasks are asleep until something arrives.
-    sleepers: usize,
+    polled: Vec<usize>,
+    sleepers: Sleepers,
+}
+
+/// The tasks that are in the sessions' wait queues.
+#[derive(Default)]
+pub(super) struct Sleepers {
+    /// How many are asleep until something arrives.
+    pub(super) urgent: usize,
+    /// How many there have ever been.
+    pub(super) ever: u64,
 }
 
 impl Sessions {
     /// Returns the session's key.
-    pub(super) fn insert(&mut self, id: u32, session: Session) -> usize {
+    pub(super) fn insert(&mut self, id: u32, session: Box<dyn Session>) -> usize {
         let key = self.all.vacant_key();
-        self.python.extend(session.python.is_some().then_some(key));
+        self.polled.extend(session.is_polled().then_some(key));
         self.keys.insert(id, key);
-        self.all.insert(Box::new(session))
+        self.all.insert(session)
     }
 
-    pub(super) fn remove(core: &mut Core<Self>, id: u32) {
-        let Some(key) = core.state.keys.remove(&id) else { return };
-        core.state.latest = None;
-        core.state.python.retain(|&other| other != key);
-        let session = core.state.all.remove(key);
-        if let (Some(python), Some(worker)) = (&session.python, &mut core.worker) {
-            python.discard_unread(worker);
+    pub(super) fn remove(&mut self, id: u32, worker: Option<&mut Worker>, later: &mut Deferred) {
+        let Some(key) = self.keys.remove(&id) else { return };
+        self.latest = None;
+        self.polled.retain(|&other| other != key);
+        let session = self.all.remove(key);
+        if let Some(worker) = worker {
+            session.discard_unread(worker);
+            // What a Python peer sent under a tag that nobody asked for cannot be traced to it.
+            if self.all.is_empty() && !worker.has_endpoints() {
+                worker.discard_unexpected(0, 0);
+            }
         }
-        // What a Python peer sent under a tag that nobody asked for cannot be traced to it.
-        if let Some(worker) = &mut core.worker
-            && core.state.all.is_empty()
-            && !worker.has_endpoints()
-        {
-            worker.discard_unexpected(0, 0);
-        }
-        core.later.discard(session);
+        later.discard(session);
     }
 
-    /// Runs `action`, and then sends the records that it queued.
     #[inline(always)]
-    pub(super) fn with<T>(
-        core: &mut Core<Self>,
-        key: usize,
-        action: impl FnOnce(&mut Session, &mut Io<'_>) -> T,
-    ) -> T {
-        let session = &mut core.state.all[key];
-        let mut io = Io {
-            worker: core.worker.as_mut(),
-            later: &mut core.later,
-            sleepers: &mut core.state.sleepers,
-        };
-        let value = action(session, &mut io);
-        session.outbox.flush(io.worker);
-        value
+    pub(super) fn get<S: Session>(&mut self, key: usize) -> (&mut S, &mut Sleepers) {
+        let session: &mut dyn Any = &mut *self.all[key];
+        (session.downcast_mut().expect("a key is kept with its type"), &mut self.sleepers)
     }
-}
 
-impl Dispatch for Sessions {
     #[inline]
-    fn record(&mut self, bytes: &[u8], later: &mut Deferred) {
+    pub(super) fn record(&mut self, bytes: &[u8], later: &mut Deferred) {
         // What names no session is left over from a closed one, or is not ours.
         let Ok((prefix, record)) = Prefix::decode(bytes) else { return };
         let key = match self.latest {
@@ -80,33 +86,30 @@ impl Dispatch for Sessions {
                 self.latest.insert((prefix.connection, key)).1
             }
         };
-        let session = &mut self.all[key];
-        session.arrive(prefix.sequence, record, later);
-        if session.outbox.has_queued() {
+        if self.all[key].record(prefix.sequence, record, later) {
             self.replying.push(key);
         }
     }
 
+    /// Runs after each turn in which something happened.
     #[inline]
-    fn after_progress(&mut self, worker: &mut Worker, later: &mut Deferred) {
+    pub(super) fn after_progress(&mut self, worker: &mut Worker, later: &mut Deferred) {
         while let Some(key) = self.replying.pop() {
             if let Some(session) = self.all.get_mut(key) {
-                session.outbox.flush(Some(worker));
+                session.after_progress(worker, later);
             }
         }
-        for &key in &self.python {
-            self.all[key].look_for_python(worker, later);
+        for &key in &self.polled {
+            self.all[key].after_progress(worker, later);
         }
     }
 
-    fn is_awaited(&self) -> bool {
-        self.sleepers > 0
+    /// Whether a task is asleep until something arrives.
+    pub(super) fn is_awaited(&self) -> bool {
+        self.sleepers.urgent > 0
     }
 
-    fn stopped(&mut self, later: &mut Deferred) {
-        for (_, session) in &mut self.all {
-            session.torn_down = true;
-            session.fail(super::shutdown(), later);
-        }
+    pub(super) fn stopped(&mut self, later: &mut Deferred) {
+        self.all.iter_mut().for_each(|(_, session)| session.stopped(later));
     }
 }

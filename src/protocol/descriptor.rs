@@ -4,14 +4,13 @@ use bytes::{Buf, BufMut};
 
 use super::direct::Direct;
 use super::limits::LARGEST_MESSAGE;
-use super::{FileId, LoanId, Malformed, size, take};
-use crate::{FrameInfo, MemoryKind};
+use super::{FileId, FrameInfo, LoanId, Malformed, MemoryKind, size, take};
 
 /// The most host payload that travels in a record, and so without waiting for the receiver.
 pub const INLINE: usize = 32 << 10;
-/// A frame's entry, with a loan's note.
-pub const LONGEST_ENTRY: usize = 8 + NOTE_LEN;
-const NOTE_LEN: usize = 24;
+/// A frame's entry, with a loan's id.
+pub const LONGEST_ENTRY: usize = 8 + LOAN_LEN;
+const LOAN_LEN: usize = 24;
 /// Chunks are 64 KiB to 1 GiB, as powers of two.
 const CHUNK_POWERS: std::ops::RangeInclusive<u8> = 16..=30;
 
@@ -114,7 +113,7 @@ pub struct Bulk {
 pub struct MessageDescriptor<'a> {
     pub bulk: Bulk,
     table: &'a [[u8; 8]],
-    notes: &'a [[u8; NOTE_LEN]],
+    loans: &'a [[u8; LOAN_LEN]],
     /// The header, then the inline frames, each aligned from the end of the header.
     pub contents: &'a [u8],
     pub header_len: usize,
@@ -127,7 +126,7 @@ impl<'a> MessageDescriptor<'a> {
         out: &mut Vec<u8>,
         bulk: Bulk,
         entries: &[Entry],
-        notes: impl Iterator<Item = LoanId>,
+        loans: impl Iterator<Item = LoanId>,
         header: &[u8],
         inline: impl Iterator<Item = &'b [u8]>,
     ) -> usize {
@@ -144,11 +143,11 @@ impl<'a> MessageDescriptor<'a> {
             let kind = if entry.kind == MemoryKind::Host { 0 } else { DEVICE };
             *word = ((entry.len as u64) << 8 | kind | entry.path as u64).to_le_bytes();
         }
-        for note in notes {
-            out.put_u32_le(note.slot);
-            out.put_u32_le(note.slab.descriptor);
-            out.put_u64_le(note.slab.inode);
-            out.put_u64_le(note.offset as u64);
+        for loan in loans {
+            out.put_u32_le(loan.slot);
+            out.put_u32_le(loan.slab.descriptor);
+            out.put_u64_le(loan.slab.inode);
+            out.put_u64_le(loan.offset as u64);
         }
         out.extend_from_slice(header);
         let start = out.len();
@@ -175,7 +174,7 @@ impl<'a> MessageDescriptor<'a> {
         let frames = bytes.try_get_u32_le()? as usize;
         let table = take(&mut bytes, frames.saturating_mul(8))?.as_chunks().0;
 
-        let (mut totals, mut loans, mut packs) = (Totals::default(), 0, [false; 2]);
+        let (mut totals, mut lent, mut packs) = (Totals::default(), 0, [false; 2]);
         for word in table {
             // Most frames of a long table are small and on the host.
             if word[0] == FramePath::Inline as u8
@@ -195,7 +194,7 @@ impl<'a> MessageDescriptor<'a> {
                 (FramePath::Inline, MemoryKind::Host, _)
                 | (FramePath::Inline, _, 0)
                 | (FramePath::Alone, _, 1..) => {}
-                (FramePath::Lent, MemoryKind::Host, _) => loans += 1,
+                (FramePath::Lent, MemoryKind::Host, _) => lent += 1,
                 (FramePath::NewPack, _, 1..) => *pack = true,
                 (FramePath::Packed, _, 1..) if *pack => {}
                 _ => return Err(Malformed("a frame cannot take its path")),
@@ -204,11 +203,11 @@ impl<'a> MessageDescriptor<'a> {
         if totals.payload > LARGEST_MESSAGE {
             return Err(Malformed("a message is too large"));
         }
-        let notes = take(&mut bytes, loans * NOTE_LEN)?.as_chunks().0;
+        let loans = take(&mut bytes, lent * LOAN_LEN)?.as_chunks().0;
         if bytes.len() != header_len + totals.inline {
             return Err(Malformed("a descriptor's contents do not match its table"));
         }
-        Ok(Self { bulk, table, notes, contents: bytes, header_len, totals })
+        Ok(Self { bulk, table, loans, contents: bytes, header_len, totals })
     }
 
     #[inline]
@@ -217,12 +216,12 @@ impl<'a> MessageDescriptor<'a> {
     }
 
     /// One for each lent frame, in order.
-    pub fn notes(&self) -> impl Iterator<Item = LoanId> + use<'a> {
-        self.notes.iter().map(|note| {
-            let mut note = &note[..];
-            let slot = note.get_u32_le();
-            let slab = FileId { descriptor: note.get_u32_le(), inode: note.get_u64_le() };
-            LoanId { slot, slab, offset: size(note.get_u64_le()) }
+    pub fn loans(&self) -> impl Iterator<Item = LoanId> + use<'a> {
+        self.loans.iter().map(|loan| {
+            let mut loan = &loan[..];
+            let slot = loan.get_u32_le();
+            let slab = FileId { descriptor: loan.get_u32_le(), inode: loan.get_u64_le() };
+            LoanId { slot, slab, offset: size(loan.get_u64_le()) }
         })
     }
 }
@@ -255,54 +254,8 @@ pub fn inline_offset(used: usize) -> usize {
 
 /// A mask, since `next_multiple_of` would divide.
 #[inline(always)]
-fn aligned(offset: usize, kind: MemoryKind) -> usize {
+pub fn aligned(offset: usize, kind: MemoryKind) -> usize {
     (offset + alignment(kind) - 1) & !(alignment(kind) - 1)
-}
-
-/// The sizes at which packing pays, which depend on the transport.
-#[derive(Clone, Copy, Debug)]
-pub struct Packing {
-    /// Smaller frames are packed.
-    pub below: usize,
-    /// Packs grow to this size.
-    pub up_to: usize,
-}
-
-/// Chooses the path of each frame that is not lent.
-#[derive(Debug)]
-pub struct Router {
-    inline: usize,
-    most_inline: usize,
-    /// For host and device frames: the policy, and the size of the open pack.
-    packs: [(Packing, usize); 2],
-}
-
-impl Router {
-    pub fn new(most_inline: usize, host: Packing, device: Packing) -> Self {
-        Self { inline: 0, most_inline: most_inline.min(INLINE), packs: [(host, 0), (device, 0)] }
-    }
-
-    #[inline(always)]
-    pub fn route(&mut self, len: usize, kind: MemoryKind) -> FramePath {
-        if len == 0 {
-            return FramePath::Inline;
-        }
-        if kind == MemoryKind::Host && inline_offset(self.inline) + len <= self.most_inline {
-            self.inline = inline_offset(self.inline) + len;
-            return FramePath::Inline;
-        }
-        let (packing, used) = &mut self.packs[usize::from(kind == MemoryKind::Device)];
-        let end = aligned(*used, kind) + len;
-        if len >= packing.below {
-            FramePath::Alone
-        } else if *used == 0 || end > packing.up_to {
-            *used = len;
-            FramePath::NewPack
-        } else {
-            *used = end;
-            FramePath::Packed
-        }
-    }
 }
 
 /// A run of bulk data: one frame, or a pack of them.

@@ -6,14 +6,24 @@ use bytes::{Buf, BufMut};
 use smallvec::SmallVec;
 
 use super::descriptor::alignment;
-use super::{Malformed, MapEntry, size};
-use crate::MemoryKind;
+use super::{Malformed, MemoryKind, size};
 
 const MAP_ENTRY_LEN: usize = 24;
 pub const MOST_MAP_ENTRIES: usize = 1024;
 pub const LONGEST_MAP: usize = MOST_MAP_ENTRIES * MAP_ENTRY_LEN;
 /// Set in the transfer number of what a receiver sends back.
 pub const REPLY: u32 = 1 << 31;
+
+/// Where some of a transfer's bytes lie in one side's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MapEntry {
+    /// Their place in the transfer.
+    pub offset: usize,
+    /// Where they start.
+    pub address: usize,
+    /// How many there are.
+    pub len: usize,
+}
 
 /// Who copies a descriptor's bulk data, if UCX does not: the sender writes the last so many sixteenths,
 /// fewer than 16, and the receiver reads the rest.

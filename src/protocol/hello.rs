@@ -19,6 +19,15 @@ pub const GREETING_PADDING: usize = 8;
 /// Each later step is a `u32` length and at most this many bytes.
 pub const LONGEST_STEP: usize = 1 << 16;
 
+/// The tag in a Rust peer's greeting.
+pub fn rust_tag(connection: u32) -> u64 {
+    u64::from(MAGIC) << 32 | u64::from(connection)
+}
+
+pub fn is_rust(tag: u64) -> bool {
+    tag >> 32 == u64::from(MAGIC)
+}
+
 /// ucxx's greeting: the tag that this side receives on, and its checksum.
 pub fn greeting(tag: u64) -> Vec<u8> {
     [tag, python::hash(&[tag])].iter().flat_map(|word| word.to_le_bytes()).collect()

@@ -6,13 +6,16 @@
 pub mod credit;
 pub mod descriptor;
 pub mod direct;
+mod frame;
 pub mod hello;
 pub mod limits;
+mod loan;
 pub mod python;
 pub mod record;
 
-pub use crate::memory::loan::{FileId, LoanId};
-pub use crate::memory::remote::MapEntry;
+pub use direct::MapEntry;
+pub use frame::{FrameInfo, MemoryKind};
+pub use loan::{FileId, LoanId};
 
 /// What is wrong with a peer's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -2,8 +2,7 @@
 
 use bytes::{Buf, BufMut};
 
-use super::{Malformed, size};
-use crate::{FrameInfo, MemoryKind};
+use super::{FrameInfo, Malformed, MemoryKind, size};
 
 /// `hash(int)` in Python reduces modulo this.
 const PYTHON_HASH_MODULUS: u64 = (1 << 61) - 1;

@@ -6,15 +6,17 @@
 
 use std::sync::atomic::{AtomicU32, Ordering, fence};
 
-use super::{Keep, Layout, Ledger};
-
 const CLOSED: u32 = 1;
 const WRITER: u32 = 2;
 
 /// Guards one side's memory for one connection. Once closed, it never opens.
-pub(super) struct Gate<'a>(pub(super) &'a AtomicU32);
+pub(super) struct Gate<'a>(&'a AtomicU32);
 
-impl Gate<'_> {
+impl<'a> Gate<'a> {
+    pub(super) fn new(word: &'a AtomicU32) -> Self {
+        Self(word)
+    }
+
     /// `None` if the memory may have changed before `read` was done with it.
     pub(super) fn read<T>(&self, read: impl FnOnce() -> T) -> Option<T> {
         let output = read();
@@ -38,33 +40,5 @@ impl Gate<'_> {
     pub(super) fn close(&self) {
         self.0.fetch_or(CLOSED, Ordering::SeqCst);
         fence(Ordering::SeqCst);
-    }
-}
-
-/// Keeps memory whose addresses the peer knows. Unless the peer [has finished](Self::finished) with
-/// it, dropping this closes the gate first.
-pub(crate) struct GateGuard<'a> {
-    ledger: &'a Ledger,
-    memory: Option<Keep>,
-    writable: bool,
-}
-
-impl<'a> GateGuard<'a> {
-    pub(crate) fn new(ledger: &'a Ledger, layout: &Layout, writable: bool) -> Self {
-        Self { ledger, memory: Some(layout.keep.clone()), writable }
-    }
-
-    pub(crate) fn finished(mut self) {
-        self.memory = None;
-    }
-}
-
-impl Drop for GateGuard<'_> {
-    fn drop(&mut self) {
-        let Some(memory) = self.memory.take() else { return };
-        self.ledger.gate().close();
-        if self.writable {
-            self.ledger.hold(memory);
-        }
     }
 }

@@ -10,44 +10,13 @@ use libc::iovec;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use smallvec::{SmallVec, smallvec};
 
-use super::loan::Counters;
-use super::{Borrower, Layout};
+use super::borrower::Borrower;
+use super::counters::Counters;
+use crate::memory::Layout;
+use crate::protocol::MapEntry;
 
 /// The most entries that one system call takes.
 const MOST_ENTRIES: usize = libc::UIO_MAXIOV as usize;
-
-/// Where some of a transfer's bytes lie in one side's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MapEntry {
-    /// Their place in the transfer.
-    pub offset: usize,
-    /// Where they start.
-    pub address: usize,
-    /// How many there are.
-    pub len: usize,
-}
-
-impl Layout {
-    /// Where `range` lies, if it is all on the host.
-    pub(crate) fn map(&self, range: Range<usize>) -> Option<SmallVec<[MapEntry; 1]>> {
-        let mut entries = SmallVec::<[MapEntry; 1]>::new();
-        for (offset, span) in self.within(range.clone()) {
-            let next =
-                MapEntry { offset: range.start + offset, address: span.address, len: span.len };
-            match entries.last_mut() {
-                _ if span.device.is_some() => return None,
-                Some(last)
-                    if (last.offset + last.len, last.address + last.len)
-                        == (next.offset, next.address) =>
-                {
-                    last.len += next.len
-                }
-                _ => entries.push(next),
-            }
-        }
-        Some(entries)
-    }
-}
 
 /// The address of a page that holds nothing, or zero if none could be had.
 ///

@@ -5,17 +5,16 @@
 
 use std::ops::Range;
 
-use super::transfer::Direction;
-use super::{Connection, Peer};
-use crate::memory::{AnyBuffer, GateGuard, Layout, MapEntry, Region, Stage};
-use crate::protocol::Malformed;
+use super::plan::DIRECT_STEP;
+use super::route::{Carrier, Direction};
+use crate::Result;
+use crate::memory::{AnyBuffer, Layout, Region, Stage};
+use crate::progress::pace;
 use crate::protocol::descriptor::{Bulk, bulk_tag};
 use crate::protocol::direct::{self, LONGEST_MAP, MOST_MAP_ENTRIES, REPLY};
+use crate::protocol::{Malformed, MapEntry};
+use crate::same_host::GateGuard;
 use crate::ucp::{Request, Status};
-use crate::{Result, pace};
-
-/// The most that is copied before other jobs and tasks get a turn.
-const STEP: usize = 512 << 10;
 
 /// One side's part in a direct copy.
 pub(super) struct DirectCopy {
@@ -33,46 +32,44 @@ pub(super) struct DirectCopy {
 impl DirectCopy {
     /// `None` unless `bulk` asks for one.
     pub(super) fn new<'a>(
-        connection: &Connection,
+        carrier: &dyn Carrier,
         direction: Direction,
         bulk: Option<Bulk>,
         layouts: impl Iterator<Item = &'a Layout>,
     ) -> Result<Option<Box<Self>>> {
-        let (Some(Bulk { direct: Some(direct), transfer, .. }), Peer::Rust { id, .. }) =
-            (bulk, connection.peer)
-        else {
-            return Ok(None);
-        };
+        let Some(Bulk { direct: Some(direct), transfer, .. }) = bulk else { return Ok(None) };
+        let route = carrier.route();
         let layout = Layout::join(layouts);
         let (receivers, senders) = direct.shares(layout.len());
         let ((outgoing, ours), (incoming, theirs)) = match direction {
             Direction::Send => ((transfer, senders), (transfer | REPLY, receivers)),
             Direction::Receive => ((transfer | REPLY, receivers), (transfer, senders)),
         };
-        let (outgoing, incoming) = (bulk_tag(id, outgoing), bulk_tag(connection.id, incoming));
-        let staging = &connection.resources.staging;
-        let room =
-            (!ours.is_empty()).then(|| staging.alloc(Stage::Host, LONGEST_MAP)).transpose()?;
+        let (outgoing, incoming) =
+            (bulk_tag(route.their_id, outgoing), bulk_tag(route.our_id, incoming));
+        let room = (!ours.is_empty())
+            .then(|| route.staging.alloc(Stage::Host, LONGEST_MAP))
+            .transpose()?;
         Ok(Some(Box::new(Self { direction, layout, outgoing, incoming, ours, theirs, room })))
     }
 
     /// Says whether all has been copied. The two sides come to the same answer.
-    pub(super) async fn run(&self, connection: &Connection) -> Result<bool> {
-        let lost = |status| connection.lose(status);
-        let Some(ledger) = connection.ledger.as_ref().filter(|_| connection.route.direct) else {
+    pub(super) async fn run(&self, carrier: &dyn Carrier) -> Result<bool> {
+        let (route, lost) = (carrier.route(), |status| carrier.lose(status));
+        let Some(ledger) = route.ledger.as_ref().filter(|_| route.link.direct) else {
             return Err(Malformed("it asked for a direct copy that was not agreed").into());
         };
         self.layout.ready().await?;
-        let exposure = GateGuard::new(ledger, &self.layout, self.direction == Direction::Receive);
+        let guard = GateGuard::new(ledger, &self.layout, self.direction == Direction::Receive);
         // A receiver that cannot draw a map sends an empty one, and its verdict makes up for that.
         let map = self.layout.map(self.theirs.clone()).filter(|map| map.len() <= MOST_MAP_ENTRIES);
         let mapping = (!self.theirs.is_empty())
-            .then(|| self.send(connection, direct::encode_map(map.as_deref().unwrap_or_default())));
+            .then(|| self.send(carrier, direct::encode_map(map.as_deref().unwrap_or_default())));
 
         // Both are posted now, so that they are received even if the peer then goes at once.
-        let their_map = self.room.as_ref().map(|room| (self.recv(connection, room.clone()), room));
+        let their_map = self.room.as_ref().map(|room| (self.recv(carrier, room.clone()), room));
         // A good verdict is an empty message, so any other is truncated.
-        let their_verdict = mapping.as_ref().map(|_| self.recv(connection, Region::empty()));
+        let their_verdict = mapping.as_ref().map(|_| self.recv(carrier, Region::empty()));
 
         let mut copied = map.is_some();
         if let Some((arrival, room)) = their_map {
@@ -85,9 +82,9 @@ impl DirectCopy {
             if self.direction == Direction::Receive && !direct::covers(&theirs, self.ours.clone()) {
                 return Err(Malformed("a map leaves out some of the data").into());
             }
-            copied = copied && self.copy(connection, &theirs).await;
+            copied = copied && self.copy(carrier, &theirs).await;
             let verdict = if copied { Vec::new() } else { vec![0] };
-            self.send(connection, verdict).await.map_err(lost)?;
+            self.send(carrier, verdict).await.map_err(lost)?;
         }
         if let Some((mapping, their_verdict)) = mapping.zip(their_verdict) {
             mapping.await.map_err(lost)?;
@@ -96,24 +93,24 @@ impl DirectCopy {
                 arrived => drop(arrived.map_err(lost)?),
             }
         }
-        exposure.finished();
+        guard.finished();
         Ok(copied)
     }
 
     /// Copies this side's share, and says whether it could.
-    async fn copy(&self, connection: &Connection, theirs: &[MapEntry]) -> bool {
+    async fn copy(&self, carrier: &dyn Carrier, theirs: &[MapEntry]) -> bool {
         // Nothing is to be done for the bytes that the receiver has declined.
         let Some((first, last)) = theirs.first().zip(theirs.last()) else { return true };
         let end = last.offset + last.len;
-        for start in (first.offset..end).step_by(STEP) {
-            let step = start..end.min(start + STEP);
+        for start in (first.offset..end).step_by(DIRECT_STEP) {
+            let step = start..end.min(start + DIRECT_STEP);
             if self.layout.is_hole(step.start..end) {
                 break;
             }
             if start > first.offset {
                 pace::next_turn().await;
             }
-            let Some(remote) = connection.with(|session, _| session.remote.clone()) else {
+            let Some(remote) = carrier.remote() else {
                 return false;
             };
             let outcome = match self.direction {
@@ -128,12 +125,12 @@ impl DirectCopy {
         true
     }
 
-    fn send(&self, connection: &Connection, bytes: Vec<u8>) -> Request {
+    fn send(&self, carrier: &dyn Carrier, bytes: Vec<u8>) -> Request {
         let region = if bytes.is_empty() { Region::empty() } else { bytes.into() };
-        connection.post_bulk(Direction::Send, self.outgoing, region)
+        carrier.post_region(Direction::Send, self.outgoing, region)
     }
 
-    fn recv(&self, connection: &Connection, into: Region) -> Request {
-        connection.post_bulk(Direction::Receive, self.incoming, into)
+    fn recv(&self, carrier: &dyn Carrier, into: Region) -> Request {
+        carrier.post_region(Direction::Receive, self.incoming, into)
     }
 }

@@ -1,165 +1,205 @@
-//! The path that a connection's data takes, and the sizes that suit it.
+//! Chooses the path of every frame, from what the link can do and what the message holds.
+//!
+//! Nothing here does I/O, and every size at which the path changes is here. The tests at the end are
+//! the table of paths.
 
-use std::fmt;
+use smallvec::SmallVec;
 
-use crate::MemoryKind;
-use crate::memory::Layout;
-use crate::protocol::descriptor::{Bulk, INLINE, Packing, Router};
+use super::transport::Transport;
+use crate::memory::{Shape, Stage, collect_small};
+use crate::protocol::MemoryKind::{self, Device, Host};
+use crate::protocol::descriptor::{self, Bulk, Entry, FramePath, INLINE, Segment, Totals};
 use crate::protocol::direct::{Direct, MOST_MAP_ENTRIES};
-use crate::ucp::Lane;
 
-/// A way for data to travel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Transport {
-    /// A queue in memory that both processes map.
-    SharedMemory,
-    /// TCP sockets.
-    Tcp,
-    /// InfiniBand, RoCE or EFA.
-    Rdma,
-    /// From GPU to GPU, or within one.
-    CudaIpc,
-    /// Another of UCX's; see [`Transports::lanes`].
-    Other,
-}
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
 
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::SharedMemory => "shared memory",
-            Self::Tcp => "TCP",
-            Self::Rdma => "RDMA",
-            Self::CudaIpc => "CUDA IPC",
-            Self::Other => "another transport",
-        })
-    }
-}
+/// Below this, a copy costs less than the receiver's cache misses on the sender's memory.
+const SMALLEST_LOAN: usize = 64 * KIB;
+/// What a message that has to wait for its receiver anyway carries in its record.
+const INLINE_BESIDE_BULK: usize = KIB;
+const DEVICE_PACKING: Packing = Packing { below: 4 * MIB, up_to: 64 * MIB };
 
-/// The transports of one connection.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Transports {
-    host: Transport,
-    device: Option<Transport>,
-    lanes: Vec<String>,
-}
-
-impl Transports {
-    /// The path of host data.
-    pub fn host(&self) -> Transport {
-        self.host
-    }
-
-    /// The path of device data, or `None` if the loaded UCX cannot move any. On TCP and shared
-    /// memory it goes by way of pinned host memory.
-    pub fn device(&self) -> Option<Transport> {
-        self.device
-    }
-
-    /// UCX's own names for what it chose, as `transport/device`.
-    pub fn lanes(&self) -> &[String] {
-        &self.lanes
-    }
-}
-
-impl fmt::Display for Transports {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "host: {}", self.host)?;
-        self.device.map_or(Ok(()), |device| write!(f, ", device: {device}"))
-    }
-}
-
-pub(crate) struct Route {
-    pub(crate) transports: Transports,
-    /// The longest active message that the transport carries in one piece.
-    pub(super) fragment: usize,
-    /// We copy device data to the host before UCX sees it.
-    pub(super) stages_device: bool,
-    /// Each side can have the kernel copy to and from the other's memory.
-    pub(super) direct: bool,
-    host_chunk: u8,
-    host_packing: Packing,
-}
-
-/// Each chunk can cost a switch between two processes on one GPU, so they are large.
+/// As a power of two. Each chunk can cost a switch between two processes on one GPU, so it is large.
 const DEVICE_CHUNK: u8 = 28;
 /// Larger still for memory that the sender need not stage.
 const UNSTAGED_DEVICE_CHUNK: u8 = 29;
+/// Only as many device chunks are staged as fit in this, or one.
+const DEVICE_STAGING: usize = 512 * MIB;
+/// How many whole chunks are in flight, and how many requests if they are smaller.
+pub(super) const CHUNKS_IN_FLIGHT: usize = 4;
+pub(super) const REQUESTS_IN_FLIGHT: usize = 64;
+/// From this size UCX sends by rendezvous, for which it registers a region.
+const RENDEZVOUS: usize = 8 * KIB;
+
 /// Below this, sharing a direct copy saves less than the second exchange costs.
-const SMALLEST_SPLIT: usize = 96 << 10;
+const SMALLEST_SPLIT: usize = 96 * KIB;
 /// Pinning one piece of the peer's memory takes the kernel as long as copying about this much.
-const PINNING: usize = 4 << 10;
+const PINNING: usize = 4 * KIB;
 /// So pieces that are smaller than this, on average, go faster through UCX's queue.
 const SMALLEST_PIECES: usize = PINNING / 2;
-/// What a message that has to wait for its receiver anyway carries in its record.
-const INLINE_BESIDE_BULK: usize = 1 << 10;
-const DEVICE_PACKING: Packing = Packing { below: 4 << 20, up_to: 64 << 20 };
+/// The most that a direct copy moves before other jobs and tasks get a turn.
+pub(super) const DIRECT_STEP: usize = 512 * KIB;
 
-impl Route {
-    pub(super) fn new(lanes: &[Lane], our_cuda: bool, their_cuda: bool, direct: bool) -> Self {
-        let uses = |names: &[&str]| {
-            lanes.iter().any(|lane| names.iter().any(|name| lane.transport.starts_with(name)))
-        };
-        let (host, fragment, host_chunk, pack_below) = if uses(&["posix", "sysv"]) {
-            (Transport::SharedMemory, 8 << 10, 20, 16 << 10)
-        } else if uses(&["rc_", "dc_", "ud_", "srd"]) {
-            (Transport::Rdma, 8 << 10, 24, 16 << 10)
-        } else if uses(&["tcp"]) {
-            (Transport::Tcp, 60 << 10, 20, 256 << 10)
-        } else {
-            (Transport::Other, 8 << 10, 20, 16 << 10)
-        };
-        let ipc = their_cuda && uses(&["cuda_ipc"]);
-        let device = our_cuda.then_some(if ipc { Transport::CudaIpc } else { host });
-        let mut lanes: Vec<_> =
-            lanes.iter().map(|lane| format!("{}/{}", lane.transport, lane.device)).collect();
-        lanes.dedup();
-        Self {
-            transports: Transports { host, device, lanes },
-            fragment,
-            stages_device: !(ipc || their_cuda && host == Transport::Rdma),
-            direct,
-            host_chunk,
-            host_packing: Packing { below: pack_below, up_to: 1 << 20 },
-        }
+/// What a link can do.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capabilities {
+    /// What carries host data.
+    pub(crate) transport: Transport,
+    /// The newest wire version that both sides speak.
+    pub(crate) version: u16,
+    /// Device data goes from GPU to GPU. Otherwise we copy it to the host before UCX sees it.
+    pub(crate) reaches_device: bool,
+    /// Each side can have the kernel copy to and from the other's memory.
+    pub(crate) direct: bool,
+}
+
+/// The sizes at which packing pays.
+#[derive(Clone, Copy)]
+struct Packing {
+    /// Smaller frames are packed.
+    below: usize,
+    /// Packs grow to this size.
+    up_to: usize,
+}
+
+/// The longest active message that the transport carries in one piece.
+pub(crate) fn longest_piece(link: &Capabilities) -> usize {
+    if link.transport == Transport::Tcp { 60 * KIB } else { 8 * KIB }
+}
+
+/// The most that one write to a byte stream takes.
+pub(crate) fn longest_write() -> usize {
+    INLINE
+}
+
+/// The path of a tag's payload. `lend` reserves it as a loan if that can be done.
+#[inline(always)]
+pub(crate) fn tag(len: usize, kind: MemoryKind, lend: impl FnOnce() -> bool) -> FramePath {
+    match kind {
+        Host if len <= INLINE => FramePath::Inline,
+        Host if len >= SMALLEST_LOAN && lend() => FramePath::Lent,
+        _ if len == 0 => FramePath::Inline,
+        _ => FramePath::Alone,
     }
+}
 
-    /// Whether UCX has to copy host data, so that registering it would gain nothing.
-    pub(super) fn copies_host_data(&self) -> bool {
-        matches!(self.transports.host, Transport::SharedMemory | Transport::Tcp)
-    }
-
-    /// `copied` is the least host data that the message will copy.
-    pub(super) fn router(&self, copied: usize) -> Router {
-        let inline = if copied > INLINE { INLINE_BESIDE_BULK } else { INLINE };
-        Router::new(inline, self.host_packing, DEVICE_PACKING)
-    }
-
-    pub(super) fn bulk(&self, separate: bool) -> Bulk {
-        let Self { host_chunk, stages_device: staged, .. } = *self;
-        Bulk { transfer: 0, host_chunk, device_chunk: DEVICE_CHUNK, staged, separate, direct: None }
-    }
-
-    /// Suits `bulk` to the segments that are to be sent to a peer of wire `version`.
-    pub(super) fn suit(&self, bulk: &mut Bulk, version: u16, segments: &[(Layout, MemoryKind)]) {
-        let layouts = || segments.iter().map(|(layout, _)| layout);
-        if segments.iter().any(|(_, kind)| *kind == MemoryKind::Device) {
-            let unstaged = |layout: &Layout| layout.in_place(0..layout.len()).is_some();
-            // The first release stages two chunks, however large.
-            if version >= 2
-                && layouts().filter(|layout| layout.len() > 1 << DEVICE_CHUNK).all(unstaged)
-            {
-                bulk.device_chunk = UNSTAGED_DEVICE_CHUNK;
+/// The path of each frame of a message. `lend` reserves the one at an index as a loan if that can be
+/// done.
+#[inline]
+pub(crate) fn message(
+    link: &Capabilities,
+    frames: impl Iterator<Item = Shape> + Clone,
+    mut lend: impl FnMut(usize) -> bool,
+) -> (SmallVec<[Entry; 2]>, Totals) {
+    // What would be copied for certain, and the room that it would take in the record.
+    let (mut copied, mut inline, mut all_small) = (0, 0, true);
+    for frame in frames.clone() {
+        match (frame.kind, frame.len) {
+            (Host, 0) => {}
+            (Host, len @ ..SMALLEST_LOAN) => {
+                (copied, inline) = (copied + len, descriptor::inline_offset(inline) + len)
             }
-            return;
-        }
-        let (len, pieces) = layouts()
-            .fold((0, 0), |(len, pieces), layout| (len + layout.len(), pieces + layout.pieces()));
-        if self.direct && pieces <= MOST_MAP_ENTRIES && len >= pieces * SMALLEST_PIECES {
-            bulk.direct =
-                Some(Direct(if len < SMALLEST_SPLIT { 0 } else { senders_share(len, pieces) }));
+            _ => all_small = false,
         }
     }
+    if all_small && inline <= INLINE {
+        let entry = |frame: Shape| Entry { len: frame.len, kind: Host, path: FramePath::Inline };
+        let totals = Totals { payload: copied, inline, ..Totals::default() };
+        return (collect_small(frames.map(entry)), totals);
+    }
+
+    let below = if link.transport == Transport::Tcp { 256 * KIB } else { 16 * KIB };
+    let mut packer = Packer {
+        inline: 0,
+        most_inline: if copied > INLINE { INLINE_BESIDE_BULK } else { INLINE },
+        packs: [(Packing { below, up_to: MIB }, 0), (DEVICE_PACKING, 0)],
+    };
+    let mut totals = Totals::default();
+    let entries = collect_small(frames.enumerate().map(|(index, Shape { len, kind, .. })| {
+        let lent = kind == Host && len >= SMALLEST_LOAN && lend(index);
+        let entry =
+            Entry { len, kind, path: if lent { FramePath::Lent } else { packer.place(len, kind) } };
+        totals.add(entry);
+        entry
+    }));
+    (entries, totals)
+}
+
+/// Places the frames that are not lent, one after another.
+struct Packer {
+    inline: usize,
+    most_inline: usize,
+    /// For host and device frames: the policy, and the size of the open pack.
+    packs: [(Packing, usize); 2],
+}
+
+impl Packer {
+    #[inline(always)]
+    fn place(&mut self, len: usize, kind: MemoryKind) -> FramePath {
+        if len == 0 {
+            return FramePath::Inline;
+        }
+        if kind == Host && descriptor::inline_offset(self.inline) + len <= self.most_inline {
+            self.inline = descriptor::inline_offset(self.inline) + len;
+            return FramePath::Inline;
+        }
+        let (packing, used) = &mut self.packs[usize::from(kind == Device)];
+        let end = descriptor::aligned(*used, kind) + len;
+        if len >= packing.below {
+            FramePath::Alone
+        } else if *used == 0 || end > packing.up_to {
+            *used = len;
+            FramePath::NewPack
+        } else {
+            *used = end;
+            FramePath::Packed
+        }
+    }
+}
+
+/// What the descriptor of a message without bulk data says of it.
+#[inline]
+pub(crate) fn no_bulk(link: &Capabilities) -> Bulk {
+    Bulk {
+        transfer: 0,
+        host_chunk: if link.transport == Transport::Rdma { 24 } else { 20 },
+        device_chunk: DEVICE_CHUNK,
+        staged: !link.reaches_device,
+        separate: false,
+        direct: None,
+    }
+}
+
+/// How a message's `segments` of bulk data travel. `frame` describes one by its index.
+/// The caller numbers the transfer.
+#[inline]
+pub(crate) fn bulk(
+    link: &Capabilities,
+    segments: &[Segment],
+    frame: impl Fn(usize) -> Shape,
+) -> Bulk {
+    let mut bulk = no_bulk(link);
+    if segments.iter().any(|segment| segment.kind == Device) {
+        let unstaged = |segment: &Segment| match segment.frames[..] {
+            [(index, _)] => matches!(frame(index), Shape { in_place: true, pieces: 1, .. }),
+            _ => false,
+        };
+        let mut long = segments.iter().filter(|segment| segment.len > 1 << DEVICE_CHUNK);
+        // A peer of version 1 stages two chunks, however large.
+        if link.version >= 2 && long.all(unstaged) {
+            bulk.device_chunk = UNSTAGED_DEVICE_CHUNK;
+        }
+    } else if link.direct && !segments.is_empty() {
+        let len: usize = segments.iter().map(|segment| segment.len).sum();
+        let frames = segments.iter().flat_map(|segment| &segment.frames);
+        let pieces: usize = frames.map(|&(index, _)| frame(index).pieces).sum();
+        if pieces <= MOST_MAP_ENTRIES && len >= pieces * SMALLEST_PIECES {
+            let share = if len < SMALLEST_SPLIT { 0 } else { senders_share(len, pieces) };
+            bulk.direct = Some(Direct(share));
+        }
+    }
+    bulk
 }
 
 /// The sixteenths at which both sides finish together. Reading scattered pieces is slow, as the kernel
@@ -168,3 +208,63 @@ fn senders_share(len: usize, pieces: usize) -> u8 {
     let reading = len + pieces * PINNING;
     ((16 * reading + len) / (reading + len)).min(15) as u8
 }
+
+/// The size of the chunks of a segment of `len` bytes that is sent from memory of this `kind`, and
+/// whether UCX may be given device memory for it. A Python peer, with no `bulk`, takes it whole.
+pub(super) fn chunking(bulk: Option<Bulk>, len: usize, kind: MemoryKind) -> (usize, bool) {
+    match bulk {
+        None => (len.max(1), true),
+        Some(bulk) if kind == Device && !bulk.staged => (1 << bulk.device_chunk, true),
+        Some(bulk) => (1 << bulk.host_chunk, false),
+    }
+}
+
+/// What UCX is given for one chunk on one side. The two sides choose apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum ChunkPath {
+    /// Nothing, since it is empty or unwanted. Receiving none of it releases its sender.
+    Nowhere,
+    /// The memory as it lies.
+    InPlace,
+    /// A list of its pieces, which UCX gathers as it copies them into a shared-memory queue.
+    Gathered,
+    /// Staging memory, which we copy it to or from.
+    ViaHost,
+    ViaPinned,
+    ViaDevice,
+}
+
+/// `on_device` is from [`chunking`].
+pub(super) fn chunk(
+    link: &Capabilities,
+    sending: bool,
+    on_device: bool,
+    memory: Shape,
+) -> ChunkPath {
+    match memory.kind {
+        _ if memory.pieces == 0 => ChunkPath::Nowhere,
+        Device if !on_device => ChunkPath::ViaPinned,
+        _ if memory.in_place => ChunkPath::InPlace,
+        Device => ChunkPath::ViaDevice,
+        Host if sending && link.transport == Transport::SharedMemory => ChunkPath::Gathered,
+        Host => ChunkPath::ViaHost,
+    }
+}
+
+/// How many chunks of up to `longest` bytes one transfer stages at a time.
+pub(super) fn staged_chunks(stage: Stage, longest: usize) -> usize {
+    match stage {
+        Stage::Device(_) => (DEVICE_STAGING / longest).clamp(1, 2),
+        Stage::Host | Stage::Pinned(_) => CHUNKS_IN_FLIGHT,
+    }
+}
+
+/// Whether `len` bytes of host memory go to UCX as a list, which it does not register. Its way of
+/// revoking a registration crashes unless its cache is working, and where it has to copy the data
+/// anyway, registering gains nothing.
+pub(super) fn avoids_registration(link: &Capabilities, len: usize) -> bool {
+    matches!(link.transport, Transport::SharedMemory | Transport::Tcp) && len >= RENDEZVOUS
+}
+
+#[cfg(test)]
+mod tests;

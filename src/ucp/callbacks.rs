@@ -9,8 +9,11 @@ use ucx_sys as sys;
 
 use super::Status;
 
+/// Our records' active-message id. ucxx uses 0.
+pub(super) const RECORD_ID: u32 = 1;
+
 /// Takes the records that arrive.
-pub(super) type Sink<'a> = &'a mut dyn FnMut(&[u8]);
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(&[u8]);
 
 /// A worker's notebook. It stays in one place until the worker has been destroyed.
 #[derive(Default)]

@@ -13,11 +13,11 @@ use crate::memory::{Keep, Region};
 use crate::{ErrorKind, Result, error};
 
 pub(crate) struct Context {
-    pub(super) raw: sys::ucp_context_h,
-    pub(super) api: &'static sys::Api,
+    raw: sys::ucp_context_h,
+    api: &'static sys::Api,
     cuda: bool,
     /// A worker was destroyed with requests unfinished. Unregistering their memory could finish one.
-    pub(super) stranded: Mutex<bool>,
+    stranded: Mutex<bool>,
 }
 
 // SAFETY: the context is made with `mt_workers_shared`, so UCX locks it.
@@ -76,6 +76,18 @@ impl Context {
         Ok(Arc::new(Self { raw, api, cuda, stranded: Mutex::new(false) }))
     }
 
+    pub(super) fn raw(&self) -> sys::ucp_context_h {
+        self.raw
+    }
+
+    pub(super) fn api(&self) -> &'static sys::Api {
+        self.api
+    }
+
+    pub(super) fn note_stranded_requests(&self) {
+        *self.stranded.lock() = true;
+    }
+
     /// Whether UCX can be given device memory. If not, it would read it as host memory and crash.
     pub(crate) fn supports_cuda(&self) -> bool {
         self.cuda
@@ -118,8 +130,14 @@ impl Drop for Context {
 
 pub(super) struct Registration {
     context: Arc<Context>,
-    pub(super) raw: sys::ucp_mem_h,
+    raw: sys::ucp_mem_h,
     on_host: bool,
+}
+
+impl Registration {
+    pub(super) fn raw(&self) -> sys::ucp_mem_h {
+        self.raw
+    }
 }
 
 // SAFETY: the handle is only ever unmapped, under the context's lock.

@@ -1,40 +1,38 @@
-//! An owner for each UCX handle, and the driver that keeps a worker progressing.
+//! An owner for each UCX handle, and UCX's settings.
 
 #![allow(unsafe_code)]
 
 mod callbacks;
 mod context;
-#[path = "../progress/driver.rs"]
-mod driver;
-mod endpoint;
-#[path = "../progress/engine.rs"]
-mod engine;
-#[path = "../progress/hang_up.rs"]
-mod hang_up;
-mod listener;
+mod endpoints;
+mod listeners;
 mod payload;
 mod process;
 mod records;
 mod request;
+mod requests;
+pub(crate) mod settings;
 mod sockets;
 mod worker;
 
 pub(crate) use context::Context;
-pub(crate) use endpoint::{Destination, Endpoint, EndpointId, Lane};
-pub(crate) use engine::{Core, Deferred, Dispatch, Engine, Job, WaitMode};
-pub(crate) use hang_up::HeldHangUp;
-pub(crate) use listener::{ConnectionRequest, Listener};
+pub(crate) use endpoints::{Destination, EndpointId, Lane};
+pub(crate) use listeners::ConnectionRequest;
 pub(crate) use payload::Payload;
-pub(crate) use process::load;
-pub(crate) use request::{Exposed, Request};
+pub(crate) use process::{EXIT_WAIT, Freeze, freeze_at_exit, load};
+pub(crate) use request::{Completion, Request};
+pub(crate) use requests::Exposed;
 pub(crate) use sockets::UcxSocket;
 pub(crate) use worker::Worker;
 
 use std::ffi::CStr;
 use std::fmt;
 use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
 
 use socket2::{SockAddr, SockAddrStorage};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 use ucx_sys as sys;
 
 use crate::{Error, ErrorKind};
@@ -68,6 +66,12 @@ impl fmt::Display for Status {
         let text = unsafe { CStr::from_ptr((ucx.api.ucs_status_string)(self.0)) };
         f.write_str(&text.to_string_lossy())
     }
+}
+
+/// Has the current runtime watch a worker's descriptor.
+pub(crate) fn watch(descriptor: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, until it is dropped.
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
 }
 
 fn lend_address(address: &SockAddr) -> sys::ucs_sock_addr_t {

@@ -10,11 +10,15 @@ use crate::memory::{IoVec, Region};
 /// UCX registers a region, so that the peer may reach it directly. A list it only ever copies.
 pub(crate) struct Payload {
     /// Keeps the memory, and a list's entries.
-    pub(super) owner: Region,
+    owner: Region,
     list: Option<Arc<IoVec>>,
 }
 
 impl Payload {
+    pub(super) fn owner(&self) -> &Region {
+        &self.owner
+    }
+
     /// Sets the datatype, and returns the buffer and count that go with it.
     pub(super) fn describe(&self, params: &mut sys::ucp_request_param_t) -> (*mut c_void, usize) {
         const { assert!(size_of::<sys::ucp_dt_iov_t>() == size_of::<[usize; 2]>()) };

@@ -20,7 +20,7 @@ const SIGNALS: [(c_int, &str); 5] = [
     (libc::SIGFPE, "UCX_HANDLE_ERRORS"),
 ];
 /// How long `exit` waits for another thread to come out of UCX.
-pub(super) const EXIT_WAIT: Duration = Duration::from_secs(2);
+pub(crate) const EXIT_WAIT: Duration = Duration::from_secs(2);
 
 static EXITING: AtomicBool = AtomicBool::new(false);
 static GATE: RwLock<()> = RwLock::new(());
@@ -74,11 +74,11 @@ fn action_of(signal: c_int) -> libc::sigaction {
 }
 
 /// Something that calls UCX from its own threads until told never to again.
-pub(super) trait Freeze: Send + Sync {
+pub(crate) trait Freeze: Send + Sync {
     fn freeze(&self);
 }
 
-pub(super) fn freeze_at_exit(running: Weak<dyn Freeze>) {
+pub(crate) fn freeze_at_exit(running: Weak<dyn Freeze>) {
     let mut all = RUNNING.lock();
     if EXITING.load(Ordering::Acquire) {
         // `at_exit` may already have been through the list.

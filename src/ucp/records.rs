@@ -1,94 +1,78 @@
-//! Sending records, as eager active messages, and holding back those that would only wait in UCX.
+//! Holding back records that would only wait in UCX, so that they can share an active message.
 
-use std::sync::Arc;
+use rustc_hash::FxHashMap;
 
-use ucx_sys as sys;
+use super::Status;
+use super::endpoints::{EndpointId, OpenEndpoint};
+use super::requests::Requests;
 
-use super::request::{Kind, Posted};
-use super::{EndpointId, Status, Worker};
-
-/// Our records' active-message id. ucxx uses 0.
-pub(super) const RECORD_ID: u32 = 1;
-
-/// An endpoint's records that have not left.
+/// The endpoints for which UCX has records queued.
 #[derive(Default)]
-pub(super) struct Backlog {
-    /// How many UCX has queued.
+pub(super) struct Backlogs(FxHashMap<EndpointId, Backlog>);
+
+#[derive(Default)]
+struct Backlog {
+    /// How many records UCX has queued.
     queued: usize,
-    /// The one that follows them. It is empty unless there are some.
+    /// The one that follows them, if it is not empty.
     next: Vec<u8>,
 }
 
-impl Worker {
-    /// Sends `record` after all earlier ones. If UCX cannot take it at once, the worker takes the
-    /// vector. A failure becomes the endpoint's.
+impl Backlogs {
     #[inline]
-    pub(crate) fn send_record(&mut self, id: EndpointId, record: &mut Vec<u8>) {
-        if self.is_backed_up() {
-            self.send_backlog(id);
-        }
-        self.post_record(id, record);
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
-    /// Whether any endpoint has records queued.
-    #[inline]
-    pub(crate) fn is_backed_up(&self) -> bool {
-        self.queued_records > 0
-    }
-
-    /// If the endpoint has records queued: one of at most `longest` bytes, perhaps none, for the
-    /// caller to add to. It is sent once they have left, or before any other.
-    pub(crate) fn backlog(&mut self, id: EndpointId, longest: usize) -> Option<&mut Vec<u8>> {
-        if self.backlog_of(id)?.next.len() > longest {
-            self.send_backlog(id);
-        }
-        self.backlog_of(id).filter(|backlog| backlog.queued > 0).map(|backlog| &mut backlog.next)
-    }
-
-    pub(super) fn send_backlog(&mut self, id: EndpointId) {
-        if let Some(backlog) = self.backlog_of(id).filter(|backlog| !backlog.next.is_empty()) {
-            let mut record = std::mem::take(&mut backlog.next);
-            self.post_record(id, &mut record);
-        }
-    }
-
-    /// Notes the end of a record that UCX had queued.
-    pub(super) fn record_left(&mut self, id: EndpointId, outcome: Result<(), Status>) {
-        self.queued_records -= 1;
-        let Some((endpoint, backlog)) = self.endpoint(id).zip(self.backlog_of(id)) else { return };
-        backlog.queued -= 1;
-        match outcome {
-            Ok(()) if backlog.queued == 0 => self.send_backlog(id),
-            Ok(()) => {}
-            Err(status) => self.note_failure(endpoint, status),
-        }
-    }
-
+    /// Sends `record` after all earlier ones.
     #[inline(always)]
-    fn post_record(&mut self, id: EndpointId, record: &mut Vec<u8>) {
-        let Some(endpoint) = self.endpoint(id) else { return };
-        let mut params = self.params(Kind::Record, None);
-        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
-        params.flags = sys::UCP_AM_SEND_FLAG_EAGER;
-        let (header, data) = (std::ptr::null(), record.as_ptr().cast());
-        self.sent = true;
-        // SAFETY: if the send is left pending, the vector is kept until it ends.
-        let result = unsafe {
-            (self.api.ucp_am_send_nbx)(endpoint, RECORD_ID, header, 0, data, record.len(), &params)
-        };
-        match Posted::decode(result) {
-            Posted::Done => {}
-            Posted::Failed(status) => self.note_failure(endpoint, status),
-            Posted::Pending(raw) => self.keep_queued(id, raw, std::mem::take(record)),
+    pub(super) fn send(
+        &mut self,
+        requests: &mut Requests,
+        to: &OpenEndpoint,
+        record: &mut Vec<u8>,
+    ) -> Result<(), Status> {
+        if !self.is_empty() {
+            self.flush(requests, to)?;
         }
+        if requests.send_record(to, record)? {
+            self.0.entry(to.id()).or_default().queued += 1;
+        }
+        Ok(())
     }
 
-    #[cold]
-    fn keep_queued(&mut self, id: EndpointId, raw: *mut std::ffi::c_void, record: Vec<u8>) {
-        self.track(raw, Kind::Record, id).memory = Some(Arc::new(record));
-        self.queued_records += 1;
-        if let Some(backlog) = self.backlog_of(id) {
-            backlog.queued += 1;
+    /// The record that is held back for the endpoint, which may be empty.
+    pub(super) fn next(&mut self, id: EndpointId) -> Option<&mut Vec<u8>> {
+        self.0.get_mut(&id).map(|backlog| &mut backlog.next)
+    }
+
+    /// Gives UCX the record that is held back.
+    pub(super) fn flush(
+        &mut self,
+        requests: &mut Requests,
+        to: &OpenEndpoint,
+    ) -> Result<(), Status> {
+        let Some(backlog) = self.0.get_mut(&to.id()) else { return Ok(()) };
+        if !backlog.next.is_empty() {
+            let queued = requests.send_record(to, &mut backlog.next);
+            backlog.next.clear();
+            backlog.queued += usize::from(queued?);
         }
+        if backlog.queued == 0 {
+            self.remove(to.id());
+        }
+        Ok(())
+    }
+
+    /// Notes that one of the queued records has left, and says whether that was the last.
+    pub(super) fn count_sent(&mut self, id: EndpointId) -> bool {
+        self.0.get_mut(&id).is_some_and(|backlog| {
+            backlog.queued -= 1;
+            backlog.queued == 0
+        })
+    }
+
+    pub(super) fn remove(&mut self, id: EndpointId) {
+        self.0.remove(&id);
     }
 }

@@ -6,6 +6,8 @@ use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::time::Duration;
 
 use socket2::{Socket, TcpKeepalive};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 const PROBES: u32 = 3;
 
@@ -18,7 +20,7 @@ pub(crate) struct UcxSocket {
 impl UcxSocket {
     /// This process's socket at `local`, connected to `peer` or else listening, if there is one: the
     /// RDMA connection manager uses none.
-    pub(super) fn at(local: SocketAddr, peer: Option<SocketAddr>) -> io::Result<Option<Self>> {
+    pub(crate) fn at(local: SocketAddr, peer: Option<SocketAddr>) -> io::Result<Option<Self>> {
         for found in Self::matching(|ours, theirs| ours == local && theirs == peer)? {
             let found = found?;
             if peer.is_some() || found.duplicate.is_listener()? {
@@ -74,6 +76,12 @@ impl UcxSocket {
         }))
     }
 
+    /// Has the current runtime watch for the socket to become readable.
+    pub(crate) fn watch(self) -> io::Result<AsyncFd<Self>> {
+        // SAFETY: the descriptor is the duplicate that this owns, and so stays open, and the same.
+        Ok(unsafe { AsyncFd::register_with_interest(self, Interest::READABLE) }?)
+    }
+
     /// Tells the socket from every other that is open.
     pub(super) fn inode(&self) -> io::Result<u64> {
         Ok(rustix::fs::fstat(&self.duplicate)?.st_ino)
@@ -96,7 +104,7 @@ impl UcxSocket {
 
     /// A program that this process starts would otherwise keep the socket open, and so hide this
     /// process's death from its peer, or keep its port.
-    pub(super) fn keep_from_children(&self) {
+    pub(crate) fn keep_from_children(&self) {
         // SAFETY: this touches no memory, and UCX closes the socket only along with its owner.
         unsafe { libc::fcntl(self.original, libc::F_SETFD, libc::FD_CLOEXEC) };
     }
@@ -106,7 +114,7 @@ impl UcxSocket {
     /// TCP probes only idle sockets, and UCX's own probes keep its data sockets from being idle. The
     /// one that made the connection always is. The peer's kernel answers, so a peer that is merely
     /// busy or stopped stays connected.
-    pub(super) fn keep_alive(&self, timeout: Duration) -> io::Result<()> {
+    pub(crate) fn keep_alive(&self, timeout: Duration) -> io::Result<()> {
         // One step of silence, one for each probe, and one to spare.
         let step =
             (timeout / (PROBES + 2)).clamp(Duration::from_secs(1), Duration::from_secs(32767));

@@ -1,21 +1,25 @@
 //! A UCP worker and all that lives on it. `&mut Worker` is the proof that calls are serialized.
 
 use std::mem::ManuallyDrop;
+use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use slab::Slab;
+use tokio::sync::SetOnce;
 use ucx_sys as sys;
 
-use super::callbacks::{self, Event, Notes, Sink, Token};
-use super::endpoint::OpenEndpoint;
-use super::listener::OpenListener;
+use super::callbacks::{self, Event, Notes, RECORD_ID, Sink};
+use super::endpoints::{Destination, EndpointId, Endpoints, Lane, OpenEndpoint};
+use super::listeners::{ConnectionRequest, Listeners};
 use super::process::{quietly, unless_exiting};
-use super::records::RECORD_ID;
-use super::request::{Completion, Pending};
-use super::{Context, EndpointId, Exposed, Status};
+use super::records::Backlogs;
+use super::request::{Completion, Outcome, Request};
+use super::requests::{Activity, Exposed, Requests};
+use super::sockets::UcxSocket;
+use super::{Context, Payload, Status};
+use crate::memory::Region;
 use crate::{ErrorKind, Result, error};
 
 /// How long a dying worker waits for its endpoints to finish closing.
@@ -24,30 +28,15 @@ const CLOSE_WAIT: Duration = Duration::from_millis(10);
 const DRY_TURNS: u32 = 8;
 
 pub(crate) struct Worker {
-    pub(super) raw: sys::ucp_worker_h,
-    pub(super) api: &'static sys::Api,
-    pub(super) notes: NonNull<Notes>,
-    pub(super) requests: Slab<Pending>,
-    /// Made before it is known to be needed, so that an immediate send allocates nothing.
-    pub(super) next_token: Option<Token>,
-    /// How many of the requests have been given up on.
-    pub(super) abandoned: usize,
-    /// How many of them are records.
-    pub(super) queued_records: usize,
-    /// The device memory of requests that failed, until [`take_exposed`](Self::take_exposed).
-    pub(super) still_exposed: Vec<(EndpointId, Exposed)>,
-    pub(super) endpoints: Slab<OpenEndpoint>,
-    pub(super) handles_made: u64,
-    pub(super) listeners: Slab<OpenListener>,
+    raw: sys::ucp_worker_h,
+    api: &'static sys::Api,
+    notes: NonNull<Notes>,
+    requests: Requests,
+    endpoints: Endpoints,
+    listeners: Listeners,
+    backlogs: Backlogs,
     /// To be run once the worker's lock is released.
-    pub(super) completions: Vec<Completion>,
-    /// Something was posted that needs progress, and that an armed worker would sleep through.
-    pub(super) posted: bool,
-    /// Something was sent, so a reply may follow soon.
-    pub(super) sent: bool,
-    /// Device memory was posted, and GPUs answer slowly.
-    pub(super) used_device: bool,
-    pub(super) context: Arc<Context>,
+    completions: Vec<Completion>,
 }
 
 // SAFETY: the worker is `SERIALIZED`, and its callbacks run only within calls on `&mut self`.
@@ -65,7 +54,7 @@ impl Worker {
     }
 
     fn create(context: Arc<Context>) -> Result<Self, Status> {
-        let api = context.api;
+        let api = context.api();
         let params = sys::ucp_worker_params_t {
             field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
             thread_mode: sys::UCS_THREAD_MODE_SERIALIZED,
@@ -73,25 +62,16 @@ impl Worker {
         };
         let mut raw = null_mut();
         // SAFETY: the context is live, and the worker keeps it so.
-        Status::check(unsafe { (api.ucp_worker_create)(context.raw, &params, &mut raw) })?;
-        let worker = Self {
-            raw,
-            api,
-            notes: NonNull::from(Box::leak(Box::default())),
-            requests: Slab::new(),
-            next_token: None,
-            abandoned: 0,
-            queued_records: 0,
-            still_exposed: Vec::new(),
-            endpoints: Slab::new(),
-            handles_made: 0,
-            listeners: Slab::new(),
-            completions: Vec::new(),
-            posted: false,
-            sent: false,
-            used_device: false,
-            context,
+        Status::check(unsafe { (api.ucp_worker_create)(context.raw(), &params, &mut raw) })?;
+        let notes = NonNull::from(Box::leak(Box::default()));
+        // SAFETY: the three live only within the worker, which serializes calls.
+        let (requests, endpoints, listeners) = unsafe {
+            let requests = Requests::new(context, raw, notes);
+            (requests, Endpoints::new(api, raw, notes), Listeners::new(api, raw, notes))
         };
+        let (backlogs, completions) = Default::default();
+        let worker =
+            Self { raw, api, notes, requests, endpoints, listeners, backlogs, completions };
         let fields = sys::UCP_AM_HANDLER_PARAM_FIELD_ID
             | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
             | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG;
@@ -109,7 +89,7 @@ impl Worker {
 
     /// Advances every transfer, and gives `sink` the records that arrive. Says if anything happened.
     #[inline]
-    pub(super) fn progress(&mut self, mut sink: Sink<'_>) -> bool {
+    pub(crate) fn progress(&mut self, mut sink: Sink<'_>) -> bool {
         let notes = self.notes();
         if !notes.early.borrow().is_empty() {
             notes.early.take().iter().for_each(|record| sink(record));
@@ -119,26 +99,36 @@ impl Worker {
         let events = unsafe { (self.api.ucp_worker_progress)(self.raw) };
         notes.sink.set(None);
         // Some callbacks run without being counted.
-        self.settle() | (events > 0)
+        self.handle_events() | (events > 0)
     }
 
     /// Acts on what the callbacks noted, and says if there was anything.
     #[inline]
-    pub(super) fn settle(&mut self) -> bool {
+    pub(crate) fn handle_events(&mut self) -> bool {
         let noted = !self.notes().events.borrow().is_empty();
         if noted {
-            self.settle_events();
+            self.handle_each_event();
         }
         noted
     }
 
-    fn settle_events(&mut self) {
+    fn handle_each_event(&mut self) {
         let mut events = self.notes().events.take();
         for event in events.drain(..) {
             match event {
                 Event::Completed { key, outcome } => self.complete(key, outcome),
-                Event::Failed { endpoint, status } => self.note_failure(endpoint, status),
-                Event::Requested { key, request } => self.note_request(key, request),
+                Event::Failed { endpoint, status } => {
+                    let failed = self.endpoints.iter().find(|open| open.raw() == endpoint);
+                    self.completions.extend(failed.map(|open| open.failure(status)));
+                }
+                Event::Requested { key, request } => {
+                    match self.listeners.note_request(key, request) {
+                        Some((to, request)) => {
+                            self.completions.push(Completion::Connection(to, request))
+                        }
+                        None => self.requests.note_posted(),
+                    }
+                }
             }
         }
         // The list goes back for its room, unless acting on it has given rise to more.
@@ -148,15 +138,52 @@ impl Worker {
         }
     }
 
+    fn complete(&mut self, key: usize, outcome: Outcome) {
+        let (completion, record_of) =
+            self.requests.complete(key, outcome, |id| self.endpoints.get(id).is_some());
+        if let Some(id) = record_of {
+            self.with_records(id, |backlogs, requests, to| {
+                let was_last = backlogs.count_sent(id);
+                outcome?;
+                if was_last { backlogs.flush(requests, to) } else { Ok(()) }
+            });
+        }
+        self.completions.push(completion);
+    }
+
+    #[inline]
+    pub(crate) fn has_completions(&self) -> bool {
+        !self.completions.is_empty()
+    }
+
+    /// What must be run once the worker's lock is released.
+    pub(crate) fn take_completions(&mut self) -> impl Iterator<Item = Completion> {
+        self.completions.drain(..)
+    }
+
+    #[inline]
+    pub(crate) fn take_activity(&mut self) -> Activity {
+        self.requests.take_activity()
+    }
+
+    /// Whether device memory has been posted since the last call. GPUs answer slowly.
+    pub(crate) fn take_used_device(&mut self) -> bool {
+        self.requests.take_used_device()
+    }
+
+    pub(crate) fn has_requests(&self) -> bool {
+        self.requests.any_in_flight()
+    }
+
     /// Asks for the descriptor to become readable at the next event. False if one is already due.
-    pub(super) fn arm(&mut self) -> bool {
+    pub(crate) fn arm(&mut self) -> bool {
         // SAFETY: the worker is live and has the wake-up feature.
         let status = unsafe { (self.api.ucp_worker_arm)(self.raw) };
-        !self.settle() && status == sys::UCS_OK && self.notes().early.borrow().is_empty()
+        !self.handle_events() && status == sys::UCS_OK && self.notes().early.borrow().is_empty()
     }
 
     /// A duplicate, so that its registration with a runtime can outlive the worker.
-    pub(super) fn descriptor(&mut self) -> std::io::Result<OwnedFd> {
+    pub(crate) fn descriptor(&mut self) -> std::io::Result<OwnedFd> {
         let mut raw = -1;
         // SAFETY: the worker is live and has the wake-up feature.
         let status =
@@ -186,8 +213,183 @@ impl Worker {
         unless_exiting(query).unwrap_or(Err(Status::CANCELED))
     }
 
+    /// Returns the listener's key, and the address that it is bound to.
+    pub(crate) fn listen(
+        &mut self,
+        address: SocketAddr,
+        requests: async_channel::Sender<ConnectionRequest>,
+    ) -> Result<(usize, SocketAddr), Status> {
+        self.listeners.open(address, requests)
+    }
+
+    pub(crate) fn reject(&mut self, request: ConnectionRequest) {
+        self.requests.note_posted();
+        self.listeners.reject(request);
+    }
+
+    pub(crate) fn close_listener(&mut self, key: usize) {
+        self.handle_events();
+        self.requests.note_posted();
+        if let Some(requests) = self.listeners.close(key, &self.endpoints.peer_addresses()) {
+            self.completions.push(Completion::Request(Some(Arc::new(requests)), None, Ok(0)));
+        }
+    }
+
+    /// Starts to connect. With `detect`, UCX reports the peer's death, which sets `failure`.
+    pub(crate) fn open_endpoint(
+        &mut self,
+        to: Destination<'_>,
+        detect: bool,
+        failure: Arc<SetOnce<Status>>,
+    ) -> Result<EndpointId, Status> {
+        self.requests.note_posted();
+        self.endpoints.open(to, &mut self.listeners, detect, failure)
+    }
+
+    /// Closes at once, dropping whatever has not been sent.
+    pub(crate) fn close_endpoint(&mut self, id: EndpointId) -> Request {
+        if self.endpoints.get(id).is_some() {
+            self.cancel_receives(id);
+        }
+        let Some(open) = self.endpoints.remove(id) else { return Request::Done(Ok(0)) };
+        self.backlogs.remove(id);
+        self.completions.push(open.failure(Status::CANCELED));
+        self.requests.close(open)
+    }
+
+    pub(crate) fn has_endpoints(&self) -> bool {
+        self.endpoints.iter().next().is_some()
+    }
+
+    pub(crate) fn lanes(&mut self, id: EndpointId) -> Result<Vec<Lane>, Status> {
+        self.endpoints.lanes(id)
+    }
+
+    /// The local and the remote address of the socket that made the endpoint.
+    pub(crate) fn addresses(&mut self, id: EndpointId) -> Result<(SocketAddr, SocketAddr), Status> {
+        self.endpoints.addresses(id)
+    }
+
+    /// Has UCX notice, or not, that the socket which made a connection is readable. It hears of
+    /// errors, such as a cut link, either way.
+    pub(crate) fn watch_socket(&mut self, socket: &UcxSocket, on: bool) {
+        let events = if on { sys::UCS_EVENT_SET_EVREAD as _ } else { 0 };
+        if let Some(descriptor) = socket.original() {
+            // SAFETY: UCX looks the descriptor up under its own lock, and refuses one that it no
+            // longer watches. It then uses its async thread, which the worker's TCP interface keeps
+            // alive. Having the worker also shows that the process is not exiting.
+            unsafe { (self.api.ucs_async_modify_handler)(descriptor, events) };
+        }
+    }
+
+    /// Sends `record` after all earlier ones. If UCX cannot take it at once, the worker takes the
+    /// vector. A failure becomes the endpoint's.
     #[inline]
-    pub(super) fn notes(&self) -> &Notes {
+    pub(crate) fn send_record(&mut self, id: EndpointId, record: &mut Vec<u8>) {
+        self.with_records(id, |backlogs, requests, to| backlogs.send(requests, to, record));
+    }
+
+    /// Whether any endpoint has records queued.
+    #[inline]
+    pub(crate) fn is_backed_up(&self) -> bool {
+        !self.backlogs.is_empty()
+    }
+
+    /// If the endpoint has records queued: one of at most `longest` bytes, perhaps none, for the
+    /// caller to add to. It is sent once they have left, or before any other.
+    pub(crate) fn backlog(&mut self, id: EndpointId, longest: usize) -> Option<&mut Vec<u8>> {
+        if self.backlogs.next(id)?.len() > longest {
+            self.with_records(id, Backlogs::flush);
+        }
+        self.backlogs.next(id)
+    }
+
+    #[inline(always)]
+    fn with_records(
+        &mut self,
+        id: EndpointId,
+        action: impl FnOnce(&mut Backlogs, &mut Requests, &OpenEndpoint) -> Result<(), Status>,
+    ) {
+        if let Some(open) = self.endpoints.get(id)
+            && let Err(status) = action(&mut self.backlogs, &mut self.requests, open)
+        {
+            self.completions.push(open.failure(status));
+        }
+    }
+
+    pub(crate) fn send_tag(&mut self, id: EndpointId, tag: u64, from: &Payload) -> Request {
+        self.post(id, |requests, to| requests.send_tag(to, tag, from))
+    }
+
+    /// Receives on behalf of endpoint `id`. After that has closed, only what has arrived is received.
+    pub(crate) fn recv_tag(&mut self, id: EndpointId, tag: u64, into: &Payload) -> Request {
+        let request = self.requests.recv_tag(id, tag, into);
+        if self.endpoints.get(id).is_none() {
+            self.cancel_receives(id);
+            self.abandon(id);
+        }
+        request
+    }
+
+    pub(crate) fn send_stream(&mut self, id: EndpointId, from: &Region) -> Request {
+        self.post(id, |requests, to| requests.send_stream(to, from))
+    }
+
+    /// Fills all of `into`.
+    pub(crate) fn recv_stream(&mut self, id: EndpointId, into: &Region) -> Request {
+        self.post(id, |requests, from| requests.recv_stream(from, into))
+    }
+
+    /// Ends when all that was sent so far is out of this process's hands.
+    pub(crate) fn flush(&mut self, id: EndpointId) -> Request {
+        self.with_records(id, Backlogs::flush);
+        self.post(id, Requests::flush)
+    }
+
+    fn post(
+        &mut self,
+        id: EndpointId,
+        operation: impl FnOnce(&mut Requests, &OpenEndpoint) -> Request,
+    ) -> Request {
+        match self.endpoints.get(id) {
+            Some(open) => operation(&mut self.requests, open),
+            None => Request::Done(Err(Status::CANCELED)),
+        }
+    }
+
+    /// The size of the oldest message that waits under `tag`.
+    pub(crate) fn probe(&mut self, tag: u64) -> Option<usize> {
+        self.requests.probe(tag)
+    }
+
+    /// Drops the messages that wait under `tag` and `mask`.
+    pub(crate) fn discard_unexpected(&mut self, tag: u64, mask: u64) {
+        while self.requests.discard(tag, mask) {
+            self.abandon(EndpointId::NONE);
+        }
+    }
+
+    fn cancel_receives(&mut self, id: EndpointId) {
+        self.handle_events();
+        self.requests.cancel_receives(id);
+        self.handle_events();
+    }
+
+    /// Fails the observers of the endpoint's requests, some of which UCX may never end. Their
+    /// memory is kept until it does, or until the worker is destroyed.
+    pub(crate) fn abandon(&mut self, id: EndpointId) {
+        self.requests.abandon(id, &mut self.completions);
+    }
+
+    /// The device memory of the endpoint's requests, or of all, which a peer may yet copy to or from
+    /// whatever becomes of the requests. The caller decides when that has stopped.
+    pub(crate) fn take_exposed(&mut self, id: Option<EndpointId>) -> Vec<Exposed> {
+        self.handle_events();
+        self.requests.take_exposed(id)
+    }
+
+    #[inline]
+    fn notes(&self) -> &Notes {
         // SAFETY: the notes are freed only with the worker, and are only ever shared.
         unsafe { self.notes.as_ref() }
     }
@@ -197,28 +399,24 @@ impl Worker {
     fn run_dry(&mut self) {
         let (start, mut idle_turns) = (Instant::now(), 0);
         while idle_turns < DRY_TURNS {
-            let busy = self.progress(&mut |_| {}) || self.is_closing_endpoints();
+            let busy = self.progress(&mut |_| {}) || self.requests.any_closing();
             idle_turns = if busy && start.elapsed() < CLOSE_WAIT { 0 } else { idle_turns + 1 };
         }
     }
 
     fn destroy(&mut self) {
-        for key in self.listeners.iter().map(|(key, _)| key).collect::<Vec<_>>() {
+        for key in self.listeners.keys() {
             self.close_listener(key);
         }
-        for id in self.endpoints.iter().map(|(_, open)| open.id).collect::<Vec<_>>() {
+        for id in self.endpoints.iter().map(OpenEndpoint::id).collect::<Vec<_>>() {
             self.close_endpoint(id);
         }
         self.run_dry();
         self.discard_unexpected(0, 0);
         self.run_dry();
-        *self.context.stranded.lock() |= !self.requests.is_empty();
-        for (_, pending) in &self.requests {
-            // SAFETY: this only suppresses the callback. The request's memory is kept until below.
-            unsafe { (self.api.ucp_request_free)(pending.raw) };
-        }
-        // SAFETY: nothing uses the worker after this, nor therefore its notes.
+        // SAFETY: nothing uses the worker after this, nor therefore its requests and its notes.
         unsafe {
+            self.requests.detach();
             (self.api.ucp_worker_destroy)(self.raw);
             drop(Box::from_raw(self.notes.as_ptr()));
         }
@@ -232,10 +430,8 @@ impl Drop for Worker {
         let _leaked = ManuallyDrop::new(self.take_exposed(None));
         // UCX warns of the requests that a dead peer left it, which is no news to the user.
         if unless_exiting(|| quietly(|| self.destroy())).is_none() {
-            std::mem::forget((
-                std::mem::take(&mut self.requests),
-                std::mem::take(&mut self.listeners),
-            ));
+            self.requests.leak();
+            self.listeners.leak();
         }
         self.completions.drain(..).for_each(Completion::run);
     }

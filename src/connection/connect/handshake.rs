@@ -1,174 +1,164 @@
-//! From a UCP endpoint to a connection: the greeting, the hello, and the move to shared memory.
+//! From a UCP endpoint to a connection: the greeting, which tells the kind of peer, and the hello.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, Ordering};
 
-use bytes::Buf;
+use tokio::time::{Instant, timeout_at};
 
-use super::resources::{LOCAL_BURST, next_connection_id};
-use super::route::Route;
-use super::session::Session;
-use super::supervisor::{Link, Links, Local, LocalWorker, supervise};
-use super::{Connection, Engine, Handle, Peer, Resources, Sessions};
-use crate::memory::{AnyBuffer, Borrower, Ledger, Region, Remote, Stage};
-use crate::protocol::Malformed;
-use crate::protocol::hello::{self, Hello, Invitation};
-use crate::ucp::{self, Destination, HeldHangUp, Lane, Request, UcxSocket, Worker};
-use crate::{ErrorKind, Result, Transport, error};
+use super::network;
+use super::shared_memory::{self, Shared};
+use super::stream::Stream;
+use crate::connection::any::Connection;
+use crate::connection::link::Link;
+use crate::connection::native::{self, NativePeer, Terms};
+use crate::connection::python::{self, PythonPeer};
+use crate::connection::resources::Resources;
+use crate::connection::teardown::Endpoints;
+use crate::connection::workers::LocalWorker;
+use crate::progress::Endpoint;
+use crate::protocol::hello::{self, Hello};
+use crate::transfer::plan::Capabilities;
+use crate::transfer::{Route, Transports};
+use crate::ucp::{self, Destination, Lane};
+use crate::{Result, error};
 
 /// Connects, or accepts, within the context's time-out. This runs on the context's runtime.
-pub(crate) async fn establish(
+pub(super) async fn establish(
     resources: Arc<Resources>,
     to: Destination<'static>,
-) -> Result<Handle> {
+) -> Result<Connection> {
     let (listened, name) = match &to {
         Destination::Listener(address) => (false, address.to_string()),
         _ => (true, "a client".into()),
     };
-    let config = &resources.config;
-    let control = Link::open(&resources.engine, to, config.detect_failure)
-        .map_err(|status| resources.unreachable(&name, status))?;
-    let handshake = Handshake { resources: &resources, control: &control, listened, name: &name };
-    let finished = tokio::time::timeout(config.connect_timeout, handshake.run()).await;
-    let (connection, local) = finished.map_err(|_| resources.timed_out(&name))??;
-    let socket = control.watch_link(config.dead_peer_timeout);
-    let muted = socket.and_then(|socket| hold_back_hang_up(&connection, socket));
-    tracing::debug!(peer = %connection.peer_addr, transports = %connection.route.transports, "connected");
-    resources.runtime.spawn(supervise(connection.clone(), Links { local, control }, muted));
-    Ok(Handle(connection))
+    let config = resources.config();
+    let control = Endpoint::open(resources.engine(), to, config.detect_failure)
+        .map_err(|status| network::unreachable(&resources, &name, status))?;
+    let id = next_connection_id()?;
+    let handshake = Handshake { resources: resources.clone(), control, listened, name, id };
+    let connection = handshake.run(Instant::now().checked_add(config.connect_timeout)).await?;
+    let Route { peer_addr: peer, transports, .. } = connection.route();
+    tracing::debug!(%peer, %transports, "connected");
+    Ok(connection)
 }
 
-/// ucxx closes without a flush, so its last messages may still be in the data socket.
-fn hold_back_hang_up(connection: &Connection, socket: UcxSocket) -> Option<HeldHangUp<Sessions>> {
-    // Without failure detection it does flush, and then waits for an answer to its hang-up.
-    let needed = connection.is_python()
-        && connection.resources.config.detect_failure
-        && connection.route.transports.host() == Transport::Tcp;
-    let muted = needed.then(|| HeldHangUp::new(&connection.engine, socket))?;
-    let peer = connection.peer_addr;
-    muted.inspect_err(|cause| tracing::warn!("{peer}'s close may cut off its data: {cause}")).ok()
-}
-
-struct Handshake<'a> {
-    resources: &'a Arc<Resources>,
-    control: &'a Link,
+struct Handshake {
+    resources: Arc<Resources>,
+    control: Endpoint,
     listened: bool,
-    name: &'a str,
+    name: String,
+    id: u32,
 }
 
-/// What UCX says of the control before the greeting. It may add lanes later.
-struct Path {
+/// The peer's tag, and what UCX said of the endpoint before the greeting. It may add lanes later.
+struct Greeted {
+    tag: u64,
     local_addr: SocketAddr,
     peer_addr: SocketAddr,
     lanes: Vec<Lane>,
 }
 
-/// What two processes on one host have agreed to share.
-struct Neighbour {
-    local: Local,
-    ledger: Option<Arc<Ledger>>,
-    borrower: Option<Borrower>,
-    /// Set if each can reach the other's memory.
-    remote: Option<Remote>,
-}
-
-impl Handshake<'_> {
-    async fn run(self) -> Result<(Arc<Connection>, Option<Local>)> {
-        let id = next_connection_id()?;
-        let ours = u64::from(hello::MAGIC) << 32 | u64::from(id);
-        let (theirs, Path { local_addr, peer_addr, lanes }) = self.greet(ours).await?;
-
-        let (mut peer, mut their_cuda, mut neighbour) = (Peer::Python { ours, theirs }, true, None);
-        if theirs >> 32 == u64::from(hello::MAGIC) {
-            let hello = self.hello().await?;
-            let version = hello.newest_version.min(hello::NEWEST_VERSION);
-            (peer, their_cuda) =
-                (Peer::Rust { id: theirs as u32, version, limits: hello.limits }, hello.cuda);
-            if hello.host != 0 && hello.host == self.resources.host {
-                neighbour = self.share_memory(hello.guard_page).await?;
-            }
+impl Handshake {
+    /// This is the one place that asks which kind of peer it is.
+    async fn run(self, deadline: Option<Instant>) -> Result<Connection> {
+        let greeted = self.in_time(deadline, self.greet()).await?;
+        if !hello::is_rust(greeted.tag) {
+            return Ok(self.with_python(greeted));
         }
-        let (local, ledger, borrower, remote) = match neighbour {
-            Some(Neighbour { local, ledger, borrower, remote }) => {
-                (Some(local), ledger, borrower, remote)
-            }
-            None => (None, None, None, None),
-        };
-        let link = local.as_ref().map_or(self.control, |local| &local.link);
-        let lanes = match (link.lanes(), &peer) {
-            (Ok(lanes), _) => lanes,
-            // It has left, but what it sent is still to be read.
-            (Err(_), Peer::Python { .. }) => lanes,
-            (Err(status), _) => return Err(self.resources.unreachable(self.name, status)),
-        };
-        let mut connection = Connection {
-            key: 0,
-            resources: self.resources.clone(),
-            engine: link.engine.clone(),
-            endpoint: link.id,
-            route: Route::new(&lanes, self.resources.has_cuda(), their_cuda, remote.is_some()),
-            transfers: AtomicU32::new(0),
-            id,
-            peer,
-            local_addr,
-            peer_addr,
-            ledger,
-        };
-        let session = Session::new(&connection, self.listened, borrower, remote);
-        connection.key = link.engine.lock().state.insert(id, session);
-        let connection = Arc::new(connection);
-
-        if !connection.is_python() {
-            // Records may follow this step, so it comes after the session is there to take them.
-            // The flush makes sure that the peer has it, even if this process exits at once.
-            self.exchange(&[]).await?;
-            let _ = self.finish(self.control.post(Worker::flush)).await;
-        }
-        Ok((connection, local))
+        let (peer, link, local) = self.in_time(deadline, self.with_rust(greeted)).await?;
+        self.control.watch_link(self.resources.config().dead_peer_timeout);
+        let endpoints = Endpoints::new(self.control, local);
+        self.resources.runtime().spawn(native::supervise(link.clone(), endpoints));
+        Ok(Connection::Native(Arc::new(NativePeer::new(link, peer.limits))))
     }
 
-    /// Returns the peer's tag, and the path to it.
-    ///
+    async fn in_time<T>(
+        &self,
+        deadline: Option<Instant>,
+        steps: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let Some(deadline) = deadline else { return steps.await };
+        let finished = timeout_at(deadline, steps).await;
+        finished.map_err(|_| network::timed_out(&self.resources, &self.name))?
+    }
+
     /// Once it has our greeting, a Python peer may answer, send and leave before this task next runs.
     /// UCX then drops an answer that no receive awaits, and says nothing more of the endpoint. So the
     /// receive and the questions come before the greeting.
-    async fn greet(&self, ours: u64) -> Result<(u64, Path)> {
-        let mut greeting = hello::greeting(ours);
-        let theirs = async { hello::read_greeting(&self.read(hello::GREETING_LEN).await?) };
+    async fn greet(&self) -> Result<Greeted> {
+        let (stream, mut greeting) = (self.stream(), hello::greeting(hello::rust_tag(self.id)));
+        let tag = async { hello::read_greeting(&stream.read(hello::GREETING_LEN).await?) };
+        let ask = || {
+            let (local_addr, peer_addr) = self.control.addresses()?;
+            Ok(Greeted { tag: 0, local_addr, peer_addr, lanes: self.control.lanes()? })
+        };
+        let ask = || ask().map_err(|status| stream.unreachable(status));
         if self.listened {
-            let path = self.path()?;
+            let asked = ask()?;
             greeting.resize(hello::GREETING_LEN + hello::GREETING_PADDING, 0);
-            let (theirs, ()) = tokio::try_join!(biased; theirs, self.write(greeting))?;
-            return Ok((theirs, path));
+            let (tag, ()) = tokio::try_join!(biased; tag, stream.write(greeting))?;
+            return Ok(Greeted { tag, ..asked });
         }
-        let theirs = theirs.await?;
-        let path = self.path()?;
-        self.write(greeting).await?;
-        if theirs >> 32 == u64::from(hello::MAGIC) {
-            self.read(hello::GREETING_PADDING).await?;
+        let (tag, asked) = (tag.await?, ask()?);
+        stream.write(greeting).await?;
+        if hello::is_rust(tag) {
+            stream.read(hello::GREETING_PADDING).await?;
         }
-        Ok((theirs, path))
+        Ok(Greeted { tag, ..asked })
     }
 
-    fn path(&self) -> Result<Path> {
-        let unreachable = |status| self.resources.unreachable(self.name, status);
-        let (local_addr, peer_addr) = self.control.addresses().map_err(unreachable)?;
-        Ok(Path { local_addr, peer_addr, lanes: self.control.lanes().map_err(unreachable)? })
+    fn with_python(self, greeted: Greeted) -> Connection {
+        let (ours, theirs) = (hello::rust_tag(self.id), greeted.tag);
+        // If it has left, what it sent is still to be read.
+        let lanes = self.control.lanes();
+        let route = self.route(&greeted, lanes.as_ref().unwrap_or(&greeted.lanes), true);
+        let session = python::Session::new(greeted.peer_addr, ours);
+        let link = Arc::new(Link::new(self.resources.clone(), &self.control, route, session));
+        let socket = self.control.watch_link(self.resources.config().dead_peer_timeout);
+        let endpoints = Endpoints::new(self.control, None);
+        self.resources.runtime().spawn(python::supervise(link.clone(), endpoints, theirs, socket));
+        Connection::Python(Arc::new(PythonPeer::new(link, ours, theirs)))
     }
 
-    async fn hello(&self) -> Result<Hello> {
-        let version = ucp::load()?.version;
+    async fn with_rust(&self, greeted: Greeted) -> Result<RustPeer> {
+        let (resources, stream) = (&self.resources, self.stream());
+        let peer = self.hello(&stream).await?;
+        let Shared { local, ledger, borrower, remote } = match resources.local_workers() {
+            Some(workers) if peer.host == workers.host() => {
+                shared_memory::negotiate(resources, workers, &stream, &peer).await?
+            }
+            _ => Shared::default(),
+        };
+        let data = local.as_ref().map_or(&self.control, |(endpoint, _)| endpoint);
+        let lanes = data.lanes().map_err(|status| stream.unreachable(status))?;
+        let mut route = self.route(&greeted, &lanes, peer.cuda);
+        (route.their_id, route.ledger) = (greeted.tag as u32, ledger);
+        route.link.version = peer.newest_version.min(hello::NEWEST_VERSION);
+        route.link.direct = remote.is_some();
+        let terms = Terms { listened: self.listened, their_limits: peer.limits, borrower, remote };
+        let session = native::Session::new(resources.config(), &route, data.id(), terms);
+        let link = Arc::new(Link::new(resources.clone(), data, route, session));
+
+        // Records may follow this step, so it comes after the session is there to take them. The
+        // flush makes sure that the peer has it, even if this process exits at once.
+        stream.exchange(&[]).await?;
+        stream.flush().await;
+        Ok((peer, link, local))
+    }
+
+    async fn hello(&self, stream: &Stream<'_>) -> Result<Hello> {
+        let (version, workers) = (ucp::load()?.version, self.resources.local_workers());
         let ours = Hello {
             oldest_version: hello::OLDEST_VERSION,
             newest_version: hello::NEWEST_VERSION,
             ucx: (version.major as u16, version.minor as u16),
-            cuda: self.resources.network.supports_cuda(),
-            host: self.resources.host,
-            limits: self.resources.config.limits,
-            guard_page: self.resources.guard_page,
+            cuda: self.resources.network().supports_cuda(),
+            host: workers.map_or(0, |workers| workers.host()),
+            limits: self.resources.config().limits,
+            guard_page: workers.map_or(0, |workers| workers.guard_page()),
         };
-        let theirs = self.exchange(&ours.encode()).await?;
+        let theirs = stream.exchange(&ours.encode()).await?;
         let agreed = Hello::decode(&theirs).and_then(|theirs| match theirs.ucx == ours.ucx {
             true => Ok(theirs),
             // Such a pair can pass small messages and then hang or abort on a large one.
@@ -183,126 +173,39 @@ impl Handshake<'_> {
         });
         if agreed.is_err() {
             // So that the peer sees the same cause, and not just a reset.
-            let _ = self.finish(self.control.post(Worker::flush)).await;
+            stream.flush().await;
         }
         agreed
     }
 
-    /// Tries to move to a worker of the connection's own. Both sides learn whether both could.
-    async fn share_memory(&self, their_guard_page: u64) -> Result<Option<Neighbour>> {
-        let resources = self.resources;
-        let worker = self.local_worker().await;
-        let ledger = worker.as_ref().ok().and_then(|_| {
-            let ledger = resources.shared_pool.open_ledger(resources.config.max_lent);
-            ledger
-                .inspect_err(|cause| tracing::debug!("cannot lend to {}: {cause}", self.name))
-                .ok()
-        });
-        let invitation = worker.as_ref().map_or(Vec::new(), |(_, address)| {
-            Invitation {
-                process: std::process::id(),
-                ledger: ledger.as_ref().map(|ledger| ledger.id()),
-                worker: address,
-            }
-            .encode()
-        });
-        let theirs = self.exchange(&invitation).await?;
-        let theirs = (!theirs.is_empty()).then(|| Invitation::decode(&theirs)).transpose()?;
-
-        let local = worker.and_then(|(worker, _)| {
-            let theirs =
-                theirs.ok_or_else(|| error!(LimitExceeded, "the peer has no worker to spare"))?;
-            worker
-                .connect(theirs.worker)
-                .map_err(|status| status.explain(ErrorKind::Unreachable, "cannot attach", ""))
-        });
-        let borrower = theirs
-            .filter(|_| local.is_ok())
-            .and_then(|theirs| Borrower::open(theirs.process, theirs.ledger?).ok());
-        let remote =
-            borrower.as_ref().filter(|_| resources.guard_page != 0 && their_guard_page != 0);
-        let remote = remote.and_then(|borrower| {
-            Remote::open(borrower, their_guard_page as usize)
-                .inspect_err(|cause| {
-                    tracing::debug!("no direct copies with {}: {cause}", self.name)
-                })
-                .ok()
-        });
-        let answer = (u8::from(local.is_ok()) * hello::REACHED_WORKER)
-            | (u8::from(borrower.is_some()) * hello::OPENED_LEDGER)
-            | (u8::from(remote.is_some()) * hello::REACHED_MEMORY);
-        let theirs = self.exchange(&[answer]).await?.first().copied().unwrap_or(0);
-
-        let cause = match local {
-            Ok(local) if theirs & hello::REACHED_WORKER != 0 => {
-                let ledger = ledger.filter(|_| theirs & hello::OPENED_LEDGER != 0);
-                let remote =
-                    remote.filter(|_| ledger.is_some() && theirs & hello::REACHED_MEMORY != 0);
-                return Ok(Some(Neighbour { local, ledger, borrower, remote }));
-            }
-            Ok(_) => "the peer cannot attach".into(),
-            Err(error) => error.to_string(),
-        };
-        resources.warned_of_tcp.call_once(|| {
-            tracing::warn!(
-                "a peer on this host is reached through the network, far slower than by shared memory: \
-                 {cause}; check `max_shared_memory_peers` on both sides, and the limit on open files"
-            );
-        });
-        Ok(None)
-    }
-
-    /// A running worker for one same-host peer, and its address.
-    async fn local_worker(&self) -> Result<(LocalWorker, Vec<u8>)> {
-        let slot = self.resources.local_slots.clone().try_acquire_owned();
-        let slot =
-            slot.map_err(|_| error!(LimitExceeded, "all workers for such peers are in use"))?;
-        super::network::check_descriptors_for_worker()?;
-        let resources = self.resources.clone();
-        let starting = tokio::task::spawn_blocking(move || {
-            let mut worker = resources.local_worker()?;
-            let address = worker.address().map_err(|status| {
-                status.explain(ErrorKind::Other, "a worker has no address", "")
-            })?;
-            let (engine, driver) =
-                Engine::start(worker, &resources.runtime, resources.config.spin, LOCAL_BURST)?;
-            Ok((LocalWorker { engine, driver, _slot: slot }, address))
-        });
-        starting.await.map_err(|_| super::shutdown())?
-    }
-
-    /// Sends one step, and receives the peer's.
-    async fn exchange(&self, step: &[u8]) -> Result<Vec<u8>> {
-        self.write([&(step.len() as u32).to_le_bytes(), step].concat()).await?;
-        match self.read(4).await?.as_slice().get_u32_le() as usize {
-            0 => Ok(Vec::new()),
-            len if len > hello::LONGEST_STEP => {
-                Err(Malformed("a step of the handshake is too long").into())
-            }
-            len => self.read(len).await,
+    /// The route through `lanes`, with nothing on it that needs a Rust peer.
+    fn route(&self, greeted: &Greeted, lanes: &[Lane], their_cuda: bool) -> Route {
+        let transports = Transports::new(lanes, self.resources.has_cuda(), their_cuda);
+        let (transport, reaches_device) =
+            (transports.host(), transports.reaches_device(their_cuda));
+        Route {
+            local_addr: greeted.local_addr,
+            peer_addr: greeted.peer_addr,
+            transports,
+            link: Capabilities { transport, version: 0, reaches_device, direct: false },
+            our_id: self.id,
+            their_id: 0,
+            ledger: None,
+            staging: self.resources.staging().clone(),
         }
     }
 
-    async fn write(&self, bytes: Vec<u8>) -> Result<()> {
-        let region = Region::from(bytes);
-        self.finish(self.control.post(|worker, id| worker.send_stream(id, &region))).await
+    fn stream(&self) -> Stream<'_> {
+        Stream::new(&self.resources, &self.control, &self.name)
     }
+}
 
-    async fn read(&self, len: usize) -> Result<Vec<u8>> {
-        let region = self.resources.staging.alloc(Stage::Host, len)?;
-        self.finish(self.control.post(|worker, id| worker.recv_stream(id, &region))).await?;
-        Ok(AnyBuffer::from(region).to_vec().unwrap_or_default())
-    }
+/// The peer's hello, the link to it, and the endpoint for its data if that is not the control one.
+type RustPeer = (Hello, Arc<Link<native::Session>>, Option<(Endpoint, LocalWorker)>);
 
-    /// UCX leaves a stream receive waiting when its endpoint has failed.
-    async fn finish(&self, request: Request) -> Result<()> {
-        let outcome = tokio::select! {
-            biased;
-            outcome = request => outcome.map(drop),
-            status = self.control.failed() => Err(status),
-        };
-        outcome.map_err(|status| {
-            self.resources.unreachable(self.name, self.control.failure().unwrap_or(status))
-        })
-    }
+/// An id that no other connection of this process has had, so that nothing stale can match it.
+fn next_connection_id() -> Result<u32> {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    NEXT.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |id| id.checked_add(1))
+        .map_err(|_| error!(LimitExceeded, "this process has made 2^32 connections; restart it"))
 }

@@ -5,27 +5,29 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::inbox::Inbox;
-use super::session::{Flow, Session};
-use super::wait::{WaitFor, WaitQueue};
-use super::{Connection, Peer};
-use crate::protocol::record::{LONGEST_REASON, Record, TAGS};
-use crate::protocol::{Malformed, credit};
-use crate::ucp::Deferred;
-use crate::{Error, Message, Result, error};
+use crate::connection::inbox::Inbox;
+use crate::memory::Message;
+use crate::progress::{Deferred, WaitQueue};
+use crate::protocol::Malformed;
+use crate::protocol::record::TAGS;
+use crate::{Error, Result, error};
 
-/// How one of a channel's four ends came about: `None` in the ordinary way, or by a reset.
-type Ending = Option<Error>;
+/// One of a channel's four ends.
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    OurSending,
+    OurReading,
+    TheirSending,
+    TheirReading,
+}
 
 #[derive(Default)]
-pub(super) struct Channel {
-    pub(super) flow: Flow,
-    pub(super) inbox: Inbox,
-    pub(super) watchers: WaitQueue,
-    we_ended: Option<Ending>,
-    we_stopped: Option<Ending>,
-    they_ended: Option<Ending>,
-    they_stopped: Option<Ending>,
+struct Channel {
+    inbox: Inbox,
+    /// The tasks that wait for sending to be of no more use.
+    watchers: WaitQueue,
+    /// For each [`End`] that has come: the reset, if it was one.
+    ends: [Option<Option<Error>>; 4],
     retired: bool,
     /// How many of its two halves the application has dropped.
     halves_dropped: u8,
@@ -39,111 +41,7 @@ pub(super) struct Channels {
     we_may_open: usize,
     they_may_open: usize,
     unaccepted: VecDeque<(u32, Message)>,
-    pub(super) acceptors: WaitQueue,
-}
-
-impl Connection {
-    pub(crate) fn open_channel(&self, header: &[u8]) -> Result<u32> {
-        self.rust_limits("a channel")?.check(header.len(), 0, 0)?;
-        self.with(|session, io| {
-            session.check_open()?;
-            let worker = io.worker.as_mut().ok_or_else(super::shutdown)?;
-            let channel = session.channels.open()?;
-            // A new flow is always admitted.
-            session.admit(channel, credit::charge(header.len(), 0, false), 0)?;
-            session.outbox.send(worker, |out| {
-                Record::Open { channel, header }.encode(out);
-                0
-            });
-            Ok(channel)
-        })
-    }
-
-    pub(crate) async fn accept_channel(&self) -> Result<(u32, Message)> {
-        self.rust_limits("a channel")?;
-        self.wait(WaitFor::Accept, |session, _, _| match session.channels.unaccepted.pop_front() {
-            Some((id, header)) => {
-                session.credit(id, credit::charge(header.raw_header().len(), 0, false));
-                Some(Ok((id, header)))
-            }
-            None => session.end().map(Err),
-        })
-        .await
-    }
-
-    pub(crate) fn finish_channel(&self, id: u32) {
-        self.with(|session, io| session.end_sending(id, None, io.later));
-    }
-
-    pub(crate) fn reset_channel(&self, id: u32, reason: &str) {
-        let reason = Some(&reason[..reason.floor_char_boundary(LONGEST_REASON)]);
-        self.with(|session, io| {
-            session.end_sending(id, reason, io.later);
-            session.stop_reading(id, reason, io.later);
-        });
-    }
-
-    pub(crate) fn drop_channel_half(&self, id: u32, reading: bool) {
-        self.with(|session, io| {
-            if reading {
-                session.stop_reading(id, None, io.later);
-            } else {
-                session.end_sending(id, None, io.later);
-            }
-            let _ = session.channels.update(id, io.later, |channel| channel.halves_dropped += 1);
-        });
-    }
-
-    /// Waits until nothing more can be sent on the channel, and says why.
-    pub(crate) async fn channel_stopped(&self, id: u32) -> Error {
-        self.wait(WaitFor::Stopped(id), |session, _, _| {
-            let reason = session.channels.get(id).and_then(|channel| channel.refusal());
-            reason.or_else(|| session.check_open().err())
-        })
-        .await
-    }
-
-    #[inline]
-    pub(super) fn rust_limits(&self, what: &str) -> Result<&crate::protocol::limits::Limits> {
-        match &self.peer {
-            Peer::Rust { limits, .. } => Ok(limits),
-            Peer::Python { .. } => Err(error!(
-                Unsupported,
-                "{what} needs a Rust peer, and {} is a Python one; use tags or messages",
-                self.peer_addr
-            )),
-        }
-    }
-}
-
-impl Session {
-    fn end_sending(&mut self, id: u32, reason: Option<&str>, later: &mut Deferred) {
-        if self.channels.get(id).is_some_and(|channel| channel.we_ended.is_none()) {
-            let _ = self
-                .channels
-                .update(id, later, |channel| channel.we_ended = Some(reason.map(Error::reset)));
-            self.tell(Record::End { channel: id, reason });
-        }
-    }
-
-    fn stop_reading(&mut self, id: u32, reason: Option<&str>, later: &mut Deferred) {
-        let Some(channel) = self.channels.get(id).filter(|channel| channel.we_stopped.is_none())
-        else {
-            return;
-        };
-        let unread = std::mem::take(&mut channel.inbox.deliveries);
-        let _ = self
-            .channels
-            .update(id, later, |channel| channel.we_stopped = Some(reason.map(Error::reset)));
-        self.tell(Record::Stop { channel: id, reason });
-        unread.into_iter().for_each(|delivery| self.drop_unread(id, delivery, later));
-    }
-
-    fn tell(&mut self, record: Record<'_>) {
-        if self.failure.is_none() && !self.sent_settled {
-            self.outbox.queue(record);
-        }
-    }
+    acceptors: WaitQueue,
 }
 
 impl Channels {
@@ -158,12 +56,7 @@ impl Channels {
         }
     }
 
-    #[inline]
-    pub(super) fn get(&mut self, id: u32) -> Option<&mut Channel> {
-        self.by_id.get_mut(&id).map(Box::as_mut)
-    }
-
-    fn open(&mut self) -> Result<u32> {
+    pub(super) fn open(&mut self) -> Result<u32> {
         let id = self.next_id;
         if self.we_may_open == 0 || id >= TAGS - 2 {
             return Err(error!(
@@ -175,36 +68,6 @@ impl Channels {
         self.next_id += 2;
         self.by_id.insert(id, Box::default());
         Ok(id)
-    }
-
-    #[inline]
-    pub(super) fn open_for_sending(&mut self, id: u32) -> Result<&mut Channel> {
-        let finished = || error!(Closed, "the channel has been finished; open another");
-        let channel = self.get(id).ok_or_else(finished)?;
-        match channel.refusal() {
-            Some(refusal) => Err(refusal),
-            None if channel.we_ended.is_some() => Err(finished()),
-            None => Ok(channel),
-        }
-    }
-
-    #[inline]
-    pub(super) fn open_for_reading(&mut self, id: u32) -> Option<&mut Inbox> {
-        self.get(id)
-            .filter(|channel| channel.we_stopped.is_none())
-            .map(|channel| &mut channel.inbox)
-    }
-
-    /// How the channel's messages ended, if they have.
-    pub(super) fn ending(&mut self, id: u32) -> Option<Result<()>> {
-        let Some(channel) = self.get(id) else { return Some(Ok(())) };
-        let ending = channel.we_stopped.clone().or_else(|| channel.they_ended.clone())?;
-        Some(ending.map_or(Ok(()), Err))
-    }
-
-    pub(super) fn check_arrival(&mut self, id: u32) -> Result<(), Malformed> {
-        let open = self.get(id).is_some_and(|channel| channel.they_ended.is_none());
-        if open { Ok(()) } else { Err(Malformed("a message came on a channel that is not open")) }
     }
 
     pub(super) fn opened_by_peer(
@@ -224,22 +87,72 @@ impl Channels {
         Ok(())
     }
 
-    pub(super) fn ended_by_peer(
-        &mut self,
-        id: u32,
-        reason: Option<&str>,
-        later: &mut Deferred,
-    ) -> Result<(), Malformed> {
-        self.update(id, later, |channel| channel.they_ended = Some(reason.map(Error::reset)))
+    /// The oldest channel that the peer has opened and nobody has accepted, and its header.
+    pub(super) fn accept(&mut self) -> Option<(u32, Message)> {
+        self.unaccepted.pop_front()
     }
 
-    pub(super) fn stopped_by_peer(
+    #[inline]
+    pub(super) fn check_sending(&self, id: u32) -> Result<()> {
+        let finished = || error!(Closed, "the channel has been finished; open another");
+        let channel = self.by_id.get(&id).ok_or_else(finished)?;
+        match refusal(channel) {
+            Some(refusal) => Err(refusal),
+            None if channel.ends[End::OurSending as usize].is_some() => Err(finished()),
+            None => Ok(()),
+        }
+    }
+
+    /// Why sending is of no use, if the peer has stopped reading or this side has reset.
+    pub(super) fn refusal(&self, id: u32) -> Option<Error> {
+        refusal(self.by_id.get(&id)?)
+    }
+
+    /// Whether the channel exists, and that end of it has yet to come.
+    #[inline]
+    pub(super) fn is_open(&self, id: u32, end: End) -> bool {
+        self.by_id.get(&id).is_some_and(|channel| channel.ends[end as usize].is_none())
+    }
+
+    #[inline]
+    pub(super) fn inbox(&mut self, id: u32) -> Option<&mut Inbox> {
+        Some(&mut self.by_id.get_mut(&id)?.inbox)
+    }
+
+    /// The inbox, unless this side has stopped reading.
+    #[inline]
+    pub(super) fn inbox_if_read(&mut self, id: u32) -> Option<&mut Inbox> {
+        let channel = self.by_id.get_mut(&id)?;
+        channel.ends[End::OurReading as usize].is_none().then_some(&mut channel.inbox)
+    }
+
+    /// How the channel's messages ended, if they have.
+    pub(super) fn ending(&self, id: u32) -> Option<Result<()>> {
+        let Some(Channel { ends, .. }) = self.by_id.get(&id).map(Box::as_ref) else {
+            return Some(Ok(()));
+        };
+        let end = ends[End::OurReading as usize].as_ref();
+        let reset = end.or(ends[End::TheirSending as usize].as_ref())?;
+        Some(reset.clone().map_or(Ok(()), Err))
+    }
+
+    /// Notes an end, which a `reason` makes a reset. Says whether the channel has now gone.
+    pub(super) fn end(
         &mut self,
         id: u32,
+        end: End,
         reason: Option<&str>,
         later: &mut Deferred,
-    ) -> Result<(), Malformed> {
-        self.update(id, later, |channel| channel.they_stopped = Some(reason.map(Error::reset)))
+    ) -> Result<bool, Malformed> {
+        let ended = self.update(id, later, |channel| {
+            channel.ends[end as usize] = Some(reason.map(Error::reset));
+        });
+        ended.ok_or(Malformed("it ended an unknown channel"))
+    }
+
+    /// Says whether the channel has now gone.
+    pub(super) fn drop_half(&mut self, id: u32, later: &mut Deferred) -> bool {
+        self.update(id, later, |channel| channel.halves_dropped += 1) == Some(true)
     }
 
     fn update(
@@ -247,53 +160,51 @@ impl Channels {
         id: u32,
         later: &mut Deferred,
         change: impl FnOnce(&mut Channel),
-    ) -> Result<(), Malformed> {
+    ) -> Option<bool> {
         let allowance =
             if self.is_ours(id) { &mut self.we_may_open } else { &mut self.they_may_open };
-        let channel = self
-            .by_id
-            .get_mut(&id)
-            .filter(|_| id != 0)
-            .ok_or(Malformed("it ended an unknown channel"))?;
+        let channel = self.by_id.get_mut(&id).filter(|_| id != 0)?;
         change(channel);
-        channel.wake_all(later);
-        let ends =
-            [&channel.we_ended, &channel.we_stopped, &channel.they_ended, &channel.they_stopped];
-        if ends.iter().all(|end| end.is_some()) {
-            *allowance += usize::from(!std::mem::replace(&mut channel.retired, true));
-            if channel.halves_dropped == 2 {
-                later.discard(self.by_id.remove(&id));
-            }
+        wake(channel, later);
+        let over = channel.ends.iter().all(Option::is_some);
+        *allowance += usize::from(over && !std::mem::replace(&mut channel.retired, true));
+        let gone = over && channel.halves_dropped == 2;
+        if gone {
+            later.discard(self.by_id.remove(&id));
         }
-        Ok(())
+        Some(gone)
     }
 
     fn is_ours(&self, id: u32) -> bool {
         id % 2 == self.next_id % 2
     }
 
+    pub(super) fn acceptors(&mut self) -> &mut WaitQueue {
+        &mut self.acceptors
+    }
+
+    pub(super) fn watchers(&mut self, id: u32) -> Option<&mut WaitQueue> {
+        Some(&mut self.by_id.get_mut(&id)?.watchers)
+    }
+
     pub(super) fn wake_all(&self, later: &mut Deferred) {
-        self.by_id.values().for_each(|channel| channel.wake_all(later));
+        self.by_id.values().for_each(|channel| wake(channel, later));
         self.acceptors.wake_all(later);
     }
 }
 
-impl Channel {
-    /// Why sending is of no use, if the peer has stopped reading or this side has reset.
-    #[inline]
-    fn refusal(&self) -> Option<Error> {
-        match (&self.we_ended, &self.they_stopped) {
-            (Some(Some(reset)), _) | (_, Some(Some(reset))) => Some(reset.clone()),
-            (_, Some(None)) => {
-                Some(error!(Stopped, "the peer has dropped its reading end of the channel"))
-            }
-            _ => None,
+#[inline]
+fn refusal(Channel { ends, .. }: &Channel) -> Option<Error> {
+    match (&ends[End::OurSending as usize], &ends[End::TheirReading as usize]) {
+        (Some(Some(reset)), _) | (_, Some(Some(reset))) => Some(reset.clone()),
+        (_, Some(None)) => {
+            Some(error!(Stopped, "the peer has dropped its reading end of the channel"))
         }
+        _ => None,
     }
+}
 
-    fn wake_all(&self, later: &mut Deferred) {
-        for line in [&self.inbox.receivers, &self.flow.senders, &self.watchers] {
-            line.wake_all(later);
-        }
-    }
+fn wake(channel: &Channel, later: &mut Deferred) {
+    channel.inbox.wake_all(later);
+    channel.watchers.wake_all(later);
 }

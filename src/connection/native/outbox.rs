@@ -2,6 +2,7 @@
 
 use crate::memory::HOST_ALIGN;
 use crate::protocol::record::{self, Prefix, Record};
+use crate::transfer::{Route, plan};
 use crate::ucp::{EndpointId, Worker};
 
 /// A scratch buffer that has grown past this is not kept.
@@ -22,13 +23,12 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn new(endpoint: EndpointId, peer_id: u32, fragment: usize, batches: bool) -> Self {
-        let next = Prefix { connection: peer_id, sequence: 0 };
+    pub(super) fn new(endpoint: EndpointId, route: &Route) -> Self {
         Self {
             endpoint,
-            next,
-            fragment,
-            batches,
+            next: Prefix { connection: route.their_id, sequence: 0 },
+            fragment: plan::longest_piece(&route.link),
+            batches: route.link.version >= 2,
             queued: Default::default(),
             record: Vec::new(),
             piece: Vec::new(),

@@ -1,270 +1,422 @@
-//! A connection's changing state: its queues, its credit, and how far its close has come.
+//! The state of a connection to a Rust peer: what its records, and the application's calls, do to its
+//! queues, its credit and its close. All of this runs under the worker's lock.
 
-use std::net::SocketAddr;
+use std::time::Instant;
 
-use rustc_hash::FxHashSet;
+use bytes::Bytes;
 
-use super::arrival::Decoder;
-use super::channels::Channels;
-use super::delivery::{Body, Delivery, PendingBulk};
-use super::inbox::{Inbox, Tags};
+use super::channels::{Channels, End};
+use super::close::{Close, Event};
+use super::decode::{Assembled, Decoder, keep};
+use super::flow::Flows;
 use super::outbox::Outbox;
-use super::python::Turns;
-use super::stats::EndpointStats;
-use super::transfer::Direction;
-use super::wait::{Source, WaitFor, WaitKey, WaitQueue};
-use super::{Connection, Peer};
-use crate::memory::{Borrower, Remote};
-use crate::protocol::credit::{Credits, Window};
-use crate::protocol::record::{Record, TAGS};
-use crate::ucp::{Deferred, Worker};
+use crate::connection::config::Config;
+use crate::connection::delivery::{Body, Delivery, PendingBulk, TINY};
+use crate::connection::ending::Ending;
+use crate::connection::inbox::{Inbox, Source, Tags};
+use crate::connection::link::PeerSession;
+use crate::connection::stats::EndpointStats;
+use crate::memory::Message;
+use crate::progress::{self, Deferred, Io, WaitKey, WaitQueue, WaitReason, Waitable, shutdown};
+use crate::protocol::descriptor::{INLINE, MessageDescriptor, Totals};
+use crate::protocol::limits::Limits;
+use crate::protocol::record::{self, Record, TAGS};
+use crate::protocol::{FrameInfo, Malformed, credit};
+use crate::same_host::{Borrower, Remote};
+use crate::transfer::{Direction, Route};
+use crate::ucp::{EndpointId, Status, Worker};
 use crate::{Error, Result, error};
 
-/// What a session can use while its worker is locked.
-pub(super) struct Io<'a> {
-    /// `None` once the worker has been destroyed.
-    pub(super) worker: Option<&'a mut Worker>,
-    pub(super) later: &'a mut Deferred,
-    pub(super) sleepers: &'a mut usize,
-}
-
-/// The flow control of one channel, or of all tags.
-#[derive(Default)]
-pub(super) struct Flow {
-    pub(super) window: Window,
-    pub(super) senders: WaitQueue,
-}
-
-pub(super) struct Session {
-    pub(super) peer_addr: SocketAddr,
-    pub(super) outbox: Outbox,
-    pub(super) decoder: Decoder,
-    /// The peer's memory, for as long as direct copies may reach it.
-    pub(super) remote: Option<Remote>,
-    pub(super) python: Option<Turns>,
-    pub(super) stats: EndpointStats,
-
-    pub(super) tags: Tags,
-    pub(super) tag_flow: Flow,
-    pub(super) channels: Channels,
-    pub(super) credits: Credits,
-    /// Lanes whose senders wait for the connection's credit.
-    pub(super) crowded_out: FxHashSet<u32>,
-    pub(super) probers: WaitQueue,
-    pub(super) watchers: WaitQueue,
-    pub(super) tickets: u64,
-    pub(super) arrivals: u64,
-
-    /// Bulk transfers: ours under way, the peer's under way, and the peer's not yet started.
-    pub(super) sending: usize,
-    pub(super) receiving: usize,
-    pub(super) offered: usize,
-    /// Offers for the supervisor to decline. They already count as being received.
-    pub(super) unwanted: Vec<PendingBulk>,
-
-    /// This side's application has asked for the close.
-    pub(super) closing: bool,
-    pub(super) sent_goodbye: bool,
-    pub(super) got_goodbye: bool,
-    pub(super) sent_settled: bool,
-    /// Whether the peer took all of our bulk data, once it has said.
-    pub(super) got_settled: Option<bool>,
+pub(crate) struct Session {
+    outbox: Outbox,
+    decoder: Decoder,
+    tags: Tags,
+    channels: Channels,
+    flows: Flows,
+    probers: WaitQueue,
+    /// How many tags and messages have arrived.
+    arrivals: u64,
+    /// Bulk data for the supervisor to decline. It already counts as being received.
+    unwanted: Vec<PendingBulk>,
+    remote: Option<Remote>,
+    stats: EndpointStats,
+    close: Close,
+    ending: Ending,
     /// The peer has ended the connection, and starts no more GPU copies.
-    pub(super) got_abort: bool,
-    /// Why the connection ended, even if gracefully.
-    pub(super) failure: Option<Error>,
-    /// It ended with all that we sent at the peer.
-    pub(super) delivered: bool,
-    pub(super) torn_down: bool,
+    peer_aborted: bool,
 }
 
+/// What the handshake has learnt that only a session needs.
+pub(crate) struct Terms {
+    pub(crate) listened: bool,
+    pub(crate) their_limits: Limits,
+    pub(crate) borrower: Option<Borrower>,
+    pub(crate) remote: Option<Remote>,
+}
+
+/// What sending one record adds to the session's accounts.
+#[derive(Clone, Copy)]
+pub(super) struct Commit {
+    pub(super) flow: u32,
+    pub(super) charge: usize,
+    pub(super) totals: Totals,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum WaitFor {
+    Inbox(Source),
+    /// Room to send on a flow.
+    Credit(u32),
+    /// Anything under any tag.
+    Probe,
+    /// A channel from the peer.
+    Accept,
+    /// The end of sending on a channel.
+    Stopped(u32),
+    /// A step towards the end of the connection.
+    Ending,
+}
+
+impl WaitReason for WaitFor {
+    #[inline]
+    fn is_urgent(self) -> bool {
+        !matches!(self, Self::Stopped(_) | Self::Ending)
+    }
+
+    #[inline]
+    fn yields_first(self) -> bool {
+        matches!(self, Self::Inbox(_) | Self::Probe | Self::Accept)
+    }
+}
+
+/// Sending.
 impl Session {
-    pub(super) fn new(
-        connection: &Connection,
-        listened: bool,
-        borrower: Option<Borrower>,
-        remote: Option<Remote>,
-    ) -> Self {
-        let config = &connection.resources.config;
-        let (peer_id, batches, theirs, python) = match connection.peer {
-            Peer::Rust { id, version, limits } => (id, version >= 2, limits, None),
-            Peer::Python { ours, .. } => (0, false, config.limits, Some(Turns::new(ours))),
-        };
+    pub(crate) fn new(config: &Config, route: &Route, endpoint: EndpointId, terms: Terms) -> Self {
+        let Terms { listened, their_limits, borrower, remote } = terms;
         Self {
-            peer_addr: connection.peer_addr,
-            outbox: Outbox::new(connection.endpoint, peer_id, connection.route.fragment, batches),
-            decoder: Decoder::new(connection.id, config, borrower),
-            remote,
-            python,
-            stats: EndpointStats::default(),
+            outbox: Outbox::new(endpoint, route),
+            decoder: Decoder::new(route.our_id, config, borrower),
             tags: Tags::default(),
-            tag_flow: Flow::default(),
-            channels: Channels::new(listened, config.limits.channels, theirs.channels),
-            credits: Credits::new(config.limits, theirs),
-            crowded_out: FxHashSet::default(),
+            channels: Channels::new(listened, config.limits.channels, their_limits.channels),
+            flows: Flows::new(config.limits, their_limits),
             probers: WaitQueue::default(),
-            watchers: WaitQueue::default(),
-            tickets: 0,
             arrivals: 0,
-            sending: 0,
-            receiving: 0,
-            offered: 0,
             unwanted: Vec::new(),
-            closing: false,
-            sent_goodbye: false,
-            got_goodbye: false,
-            sent_settled: false,
-            got_settled: None,
-            got_abort: false,
-            failure: None,
-            delivered: false,
-            torn_down: false,
+            remote,
+            stats: EndpointStats::default(),
+            close: Close::default(),
+            ending: Ending::new(route.peer_addr),
+            peer_aborted: false,
         }
     }
 
-    /// Spends the credit for a record, if it is this sender's turn and there is enough.
+    /// Sends the record that `encode` appends, if it is this sender's turn and there is credit.
+    /// `None` if the sender must wait, which it has then done since `blocked`.
+    #[inline(always)]
+    pub(super) fn try_commit(
+        &mut self,
+        io: &mut Io<'_>,
+        Commit { flow, charge, totals }: Commit,
+        ahead: usize,
+        blocked: &mut Option<Instant>,
+        encode: impl FnOnce(&mut Vec<u8>) -> usize,
+    ) -> Option<Result<()>> {
+        match (self.admit(flow, charge, ahead), &mut io.worker) {
+            (Err(error), _) => Some(Err(error)),
+            (_, None) => Some(Err(shutdown())),
+            (Ok(false), _) => {
+                blocked.get_or_insert_with(Instant::now);
+                None
+            }
+            (Ok(true), Some(worker)) => {
+                self.outbox.send(worker, encode);
+                if totals.has_bulk {
+                    self.close.handle(Event::SendStarted);
+                }
+                self.stats.sent.count(&totals);
+                self.stats.lent_bytes += totals.lent as u64;
+                if let Some(since) = blocked.take() {
+                    self.stats.credit_wait += since.elapsed();
+                }
+                Some(Ok(()))
+            }
+        }
+    }
+
     #[inline]
-    pub(super) fn admit(&mut self, flow: u32, charge: usize, ahead: usize) -> Result<bool> {
+    fn admit(&mut self, flow: u32, charge: usize, ahead: usize) -> Result<bool> {
         self.check_open()?;
-        let window = match flow {
-            TAGS => &mut self.tag_flow.window,
-            channel => &mut self.channels.open_for_sending(channel)?.flow.window,
-        };
+        if flow != TAGS {
+            self.channels.check_sending(flow)?;
+        }
         if ahead > 0 {
             return Ok(false);
         }
-        let Err(refusal) = self.credits.spend(window, charge) else { return Ok(true) };
-        if refusal.tell_peer {
-            self.outbox.queue(Record::Blocked { flow });
-        }
-        if refusal.crowded {
-            self.crowded_out.insert(flow);
-        }
+        let Err(blocked) = self.flows.spend(flow, charge) else { return Ok(true) };
+        blocked.into_iter().for_each(|record| self.outbox.queue(record));
         Ok(false)
     }
 
     #[inline]
-    pub(super) fn check_open(&self) -> Result<()> {
-        match &self.failure {
+    fn check_open(&self) -> Result<()> {
+        match self.ending.reason() {
             Some(failure) => Err(failure.clone()),
-            None if self.sent_goodbye => Err(self.closed_error()),
+            None if !self.close.may_send() => Err(self.closed_error()),
             None => Ok(()),
+        }
+    }
+}
+
+/// The peer's records. These run inside UCX's progress call.
+impl Session {
+    #[inline]
+    fn assemble(&mut self, sequence: u8, bytes: &[u8], later: &mut Deferred) -> Result<()> {
+        match self.decoder.assemble(sequence, bytes)? {
+            Assembled::Nothing => Ok(()),
+            Assembled::One(Record::Batch { records }) => self.act_on_each(records, later),
+            Assembled::One(record) => self.act(record, None, later),
+            Assembled::Joined(whole) => self.act(Record::decode(&whole)?, Some(&whole), later),
+        }
+    }
+
+    fn act_on_each(&mut self, mut records: &[u8], later: &mut Deferred) -> Result<()> {
+        while !records.is_empty() && self.ending.reason().is_none() {
+            self.act(Record::decode(record::unbatch(&mut records)?)?, None, later)?;
+        }
+        Ok(())
+    }
+
+    /// `whole` holds the record's bytes, if they are already ours to keep.
+    #[inline(always)]
+    fn act(
+        &mut self,
+        record: Record<'_>,
+        whole: Option<&Bytes>,
+        later: &mut Deferred,
+    ) -> Result<()> {
+        match record {
+            Record::Tag { tag, payload } if payload.len() <= INLINE => {
+                self.decoder.check(0, 0, payload.len())?;
+                let charge = self.charge(TAGS, credit::charge(payload.len(), 0, false))?;
+                self.stats.received.count(&Totals { payload: payload.len(), ..Totals::default() });
+                if payload.len() <= TINY {
+                    self.arrivals += 1;
+                    self.tags.open(tag).push_tiny(self.arrivals, charge, payload, later);
+                    self.probers.wake_all(later);
+                } else {
+                    let body = Body::Bytes(keep(payload, 0, whole));
+                    self.deliver(Source::Tag(tag), charge, body, later);
+                }
+                Ok(())
+            }
+            Record::TagDescriptor { tag, descriptor } => {
+                self.unpack(Source::Tag(tag), descriptor, whole, later)
+            }
+            Record::Message { channel, .. }
+                if !self.channels.is_open(channel, End::TheirSending) =>
+            {
+                Err(Malformed("a message came on a channel that is not open").into())
+            }
+            Record::Message { channel, descriptor } => {
+                self.unpack(Source::Channel(channel), descriptor, whole, later)
+            }
+            _ => self.control(record, later),
+        }
+    }
+
+    fn control(&mut self, record: Record<'_>, later: &mut Deferred) -> Result<()> {
+        match record {
+            Record::Open { channel, header } => {
+                self.decoder.check(header.len(), 0, 0)?;
+                let message = self.decoder.header(Bytes::copy_from_slice(header));
+                self.channels.opened_by_peer(channel, message, later)?;
+                self.flows.open(channel);
+                self.charge(channel, credit::charge(header.len(), 0, false))?;
+            }
+            Record::Credit { flow, window, connection } => {
+                self.flows.refund(flow, window, connection, later)?
+            }
+            Record::Blocked { flow } => {
+                self.flows.blocked(flow).into_iter().for_each(|credit| self.outbox.queue(credit))
+            }
+            Record::End { channel, reason } => {
+                self.note_end(channel, End::TheirSending, reason, later)?
+            }
+            Record::Stop { channel, reason } => {
+                self.note_end(channel, End::TheirReading, reason, later)?
+            }
+            Record::Goodbye => {
+                self.advance(Event::Goodbye, later);
+                self.wake_all(later);
+            }
+            Record::Settled { complete } => {
+                self.close.handle_settled(complete)?;
+                self.ending.notify(later);
+            }
+            Record::Abort => {
+                self.peer_aborted = true;
+                if self.close.outcome().is_none() {
+                    let peer = self.ending.peer_addr();
+                    return Err(error!(ConnectionLost, "{peer} aborted the connection"));
+                }
+                self.finish(later);
+            }
+            _ => return Err(Malformed("a record is too long or out of place").into()),
+        }
+        Ok(())
+    }
+
+    fn unpack(
+        &mut self,
+        source: Source,
+        bytes: &[u8],
+        whole: Option<&Bytes>,
+        later: &mut Deferred,
+    ) -> Result<()> {
+        let message = MessageDescriptor::decode(bytes)?;
+        let (flow, frames, totals) = (flow_of(source), message.entries().len(), message.totals);
+        let is_tag = flow == TAGS;
+        if is_tag && (frames != 1 || message.header_len > 0) {
+            return Err(Malformed("a tag has a header or several frames").into());
+        }
+        self.decoder.check(message.header_len, if is_tag { 0 } else { frames }, totals.payload)?;
+        let charge =
+            self.charge(flow, credit::charge(message.contents.len(), frames, totals.has_bulk))?;
+        let body = self.decoder.unpack(&message, is_tag, whole)?;
+        self.stats.received.count(&totals);
+        if totals.has_bulk {
+            self.close.handle(Event::Announced);
+        }
+        self.deliver(source, charge, body, later);
+        Ok(())
+    }
+
+    #[inline]
+    fn charge(&mut self, flow: u32, charge: usize) -> Result<usize, Malformed> {
+        if !self.close.may_receive() {
+            return Err(Malformed("data came after a goodbye"));
+        }
+        self.flows.arrived(flow, charge).map(|()| charge)
+    }
+
+    fn deliver(&mut self, source: Source, charge: usize, body: Body, later: &mut Deferred) {
+        self.arrivals += 1;
+        self.enqueue(source, Delivery { order: self.arrivals, charge, body }, Inbox::push, later);
+    }
+
+    /// Has `add` queue the delivery, or drops it if nobody will read it.
+    #[inline(always)]
+    fn enqueue(
+        &mut self,
+        source: Source,
+        delivery: Delivery,
+        add: impl FnOnce(&mut Inbox, Delivery, &mut Deferred),
+        later: &mut Deferred,
+    ) {
+        match source {
+            Source::Tag(tag) => {
+                add(self.tags.open(tag), delivery, later);
+                self.probers.wake_all(later);
+            }
+            Source::Channel(id) => match self.channels.inbox_if_read(id) {
+                Some(inbox) => add(inbox, delivery, later),
+                None => self.drop_unread(id, delivery, later),
+            },
+        }
+    }
+
+    fn drop_unread(&mut self, flow: u32, mut delivery: Delivery, later: &mut Deferred) {
+        self.credit(flow, delivery.charge);
+        if let Some(pending) = delivery.body.take_pending()
+            && self.start_receiving().is_ok()
+        {
+            self.unwanted.push(pending);
+            self.ending.notify(later);
+        }
+        later.discard(delivery);
+    }
+}
+
+/// Receiving.
+impl Session {
+    /// The delivery for the receiver that has `ahead` others before it, or `None` at the end of a
+    /// channel. The outer `None` means that the receiver must wait.
+    #[inline]
+    pub(super) fn next(
+        &mut self,
+        source: Source,
+        ahead: usize,
+    ) -> Option<Result<Option<Delivery>>> {
+        if let Some(mut delivery) = self.inbox(source).and_then(|inbox| inbox.take(ahead)) {
+            self.taken(source, std::mem::take(&mut delivery.charge));
+            return Some(Ok(Some(delivery)));
+        }
+        if let Source::Channel(id) = source
+            && let Some(ending) = self.channels.ending(id)
+        {
+            return Some(ending.map(|()| None));
+        }
+        self.end().map(Err)
+    }
+
+    /// Like [`next`](Self::next), but copies a small payload straight to `into`, and gives its length.
+    #[inline(always)]
+    pub(super) fn next_into(
+        &mut self,
+        tag: u64,
+        ahead: usize,
+        into: &mut [u8],
+        other: &mut Option<Box<Delivery>>,
+    ) -> Option<Result<usize>> {
+        let source = Source::Tag(tag);
+        let Some(inbox) = self.tags.get(tag) else { return self.end().map(Err) };
+        let Some(&Delivery { charge, ref body, .. }) = inbox.peek(ahead) else {
+            return self.end().map(Err);
+        };
+        let Some(bytes) = body.bytes().filter(|bytes| bytes.len() <= INLINE.min(into.len())) else {
+            return self.next(source, ahead).map(|next| {
+                *other = next?.map(Box::new);
+                Ok(0)
+            });
+        };
+        let len = bytes.len();
+        into[..len].copy_from_slice(bytes);
+        inbox.remove(ahead);
+        self.taken(source, charge);
+        Some(Ok(len))
+    }
+
+    pub(super) fn probe(&mut self, tag: u64) -> Result<Option<FrameInfo>> {
+        match self.tags.get(tag).and_then(|inbox| inbox.peek(0)) {
+            Some(delivery) => Ok(Some(delivery.body.info())),
+            None => self.end().map_or(Ok(None), Err),
         }
     }
 
     /// Why nothing more will arrive, if so.
     #[inline]
-    pub(super) fn end(&self) -> Option<Error> {
-        if self.got_goodbye { Some(self.closed_error()) } else { self.failure.clone() }
-    }
-
-    /// Queues what has arrived, or drops it if nobody will read it.
-    #[inline(always)]
-    pub(super) fn deliver(
-        &mut self,
-        source: Source,
-        charge: usize,
-        body: Body,
-        later: &mut Deferred,
-    ) {
-        self.arrivals += 1;
-        let delivery = Delivery { order: self.arrivals, charge, body };
-        match source {
-            Source::Tag(tag) => {
-                self.tags.open(tag).push(delivery, later);
-                self.probers.wake_all(later);
-            }
-            Source::Channel(id) => match self.channels.open_for_reading(id) {
-                Some(inbox) => inbox.push(delivery, later),
-                None => self.drop_unread(id, delivery, later),
-            },
+    fn end(&self) -> Option<Error> {
+        match self.close.may_receive() {
+            true => self.ending.reason().cloned(),
+            false => Some(self.closed_error()),
         }
     }
 
-    /// Copies `payload` into place, which is quicker than moving a delivery that holds it.
     #[inline(always)]
-    pub(super) fn deliver_tiny(
-        &mut self,
-        tag: u64,
-        charge: usize,
-        payload: &[u8],
-        later: &mut Deferred,
-    ) {
-        self.arrivals += 1;
-        let inbox = self.tags.open(tag);
-        let delivery = inbox.deliveries.push_back_mut(Delivery::BLANK);
-        (delivery.order, delivery.charge) = (self.arrivals, charge);
-        if let Body::Tiny { len, bytes } = &mut delivery.body {
-            *len = payload.len();
-            bytes[..*len].copy_from_slice(payload);
+    fn taken(&mut self, source: Source, charge: usize) {
+        if let Source::Tag(tag) = source {
+            self.tags.tidy(tag);
         }
-        inbox.wake_last(later);
-        self.probers.wake_all(later);
+        self.credit(flow_of(source), charge);
     }
 
-    /// The delivery for the receiver that has `ahead` others before it.
     #[inline]
-    pub(super) fn peek(&mut self, source: Source, ahead: usize) -> Option<&Delivery> {
-        self.inbox(source)?.deliveries.get(ahead)
-    }
-
-    /// Removes what [`peek`](Self::peek) shows, and returns its credit.
-    #[inline]
-    pub(super) fn take(&mut self, source: Source, ahead: usize) -> Option<Delivery> {
-        let deliveries = &mut self.inbox(source)?.deliveries;
-        let mut delivery =
-            if ahead == 0 { deliveries.pop_front() } else { deliveries.remove(ahead) }?;
-        self.taken(source, std::mem::take(&mut delivery.charge));
-        Some(delivery)
-    }
-
-    #[inline(always)]
-    pub(super) fn taken(&mut self, source: Source, charge: usize) {
-        let flow = match source {
-            Source::Tag(tag) => {
-                self.tags.tidy(tag);
-                TAGS
-            }
-            Source::Channel(id) => id,
-        };
-        self.credit(flow, charge);
-    }
-
-    pub(super) fn put_back(&mut self, source: Source, delivery: Delivery, later: &mut Deferred) {
-        match source {
-            Source::Tag(tag) => {
-                self.tags.open(tag).put_back(delivery, later);
-                self.probers.wake_all(later);
-            }
-            Source::Channel(id) => match self.channels.open_for_reading(id) {
-                Some(inbox) => inbox.put_back(delivery, later),
-                None => self.drop_unread(id, delivery, later),
-            },
-        }
-    }
-
-    pub(super) fn drop_unread(&mut self, flow: u32, mut delivery: Delivery, later: &mut Deferred) {
-        self.credit(flow, delivery.charge);
-        if let Some(offer) = delivery.body.take_offer()
-            && self.start_receiving().is_ok()
+    fn credit(&mut self, flow: u32, charge: usize) {
+        if charge > 0
+            && let Some(credit) = self.flows.read(flow, charge)
+            && self.close.may_receive()
         {
-            self.unwanted.push(offer);
-            self.watchers.wake_all(later);
-        }
-        later.discard(delivery);
-    }
-
-    #[inline]
-    pub(super) fn credit(&mut self, flow: u32, charge: usize) {
-        let Some(account) =
-            flow_of(&mut self.tag_flow, &mut self.channels, flow).filter(|_| charge > 0)
-        else {
-            return;
-        };
-        if let Some((window, connection)) = self.credits.read(&mut account.window, charge)
-            && !self.got_goodbye
-        {
-            self.outbox.queue(Record::Credit { flow, window, connection });
+            self.outbox.queue(credit);
         }
     }
 
@@ -272,166 +424,268 @@ impl Session {
     fn inbox(&mut self, source: Source) -> Option<&mut Inbox> {
         match source {
             Source::Tag(tag) => self.tags.get(tag),
-            Source::Channel(id) => Some(&mut self.channels.get(id)?.inbox),
-        }
-    }
-
-    #[inline]
-    pub(super) fn position(&mut self, place: WaitFor, key: &WaitKey) -> usize {
-        let line = match place {
-            WaitFor::Inbox(source) => self.inbox(source).map(|inbox| &mut inbox.receivers),
-            _ => self.line(place),
-        };
-        line.map_or(0, |line| line.position(key))
-    }
-
-    #[inline]
-    pub(super) fn line(&mut self, place: WaitFor) -> Option<&mut WaitQueue> {
-        Some(match place {
-            WaitFor::Inbox(Source::Tag(tag)) => &mut self.tags.open(tag).receivers,
-            WaitFor::Inbox(source) => &mut self.inbox(source)?.receivers,
-            WaitFor::Credit(flow) => {
-                &mut flow_of(&mut self.tag_flow, &mut self.channels, flow)?.senders
-            }
-            WaitFor::Turn(tag) => self.python.as_mut()?.senders(tag),
-            WaitFor::Probe => &mut self.probers,
-            WaitFor::Accept => &mut self.channels.acceptors,
-            WaitFor::Stopped(id) => &mut self.channels.get(id)?.watchers,
-            WaitFor::State => &mut self.watchers,
-        })
-    }
-
-    /// Passes on the turn of a task that has left a line.
-    pub(super) fn left(&mut self, place: WaitFor, io: &mut Io<'_>) {
-        match place {
-            WaitFor::Inbox(source) => {
-                if let Some(inbox) = self.inbox(source) {
-                    inbox.wake_last(io.later);
-                }
-                if let Source::Tag(tag) = source {
-                    self.tags.tidy(tag);
-                    if let Some(worker) = &mut io.worker {
-                        self.look_for_python(worker, io.later);
-                    }
-                }
-            }
-            WaitFor::Credit(_) => {
-                self.line(place).into_iter().for_each(|line| line.wake(0, io.later))
-            }
-            WaitFor::Turn(tag) => {
-                self.python.iter_mut().for_each(|turns| turns.pass(tag, io.later))
-            }
-            WaitFor::Probe | WaitFor::Accept | WaitFor::Stopped(_) | WaitFor::State => {}
-        }
-    }
-
-    /// Counts an offer as being received, if it still can be.
-    pub(super) fn start_receiving(&mut self) -> Result<()> {
-        match &self.failure {
-            Some(failure) if self.python.is_none() => return Err(failure.clone()),
-            _ if self.sent_settled => return Err(self.closed_error()),
-            _ => {}
-        }
-        self.offered -= 1;
-        self.receiving += 1;
-        Ok(())
-    }
-
-    pub(super) fn transferred(&mut self, direction: Direction, tag: u64, io: &mut Io<'_>) {
-        match direction {
-            Direction::Send => self.sending -= 1,
-            Direction::Receive => self.receiving -= 1,
-        }
-        self.end_python_turn(direction, tag, io);
-        self.settle(io.later);
-    }
-
-    pub(super) fn close(&mut self, io: &mut Io<'_>) {
-        if !std::mem::replace(&mut self.closing, true) {
-            self.say_goodbye(io.later);
-        }
-    }
-
-    pub(super) fn say_goodbye(&mut self, later: &mut Deferred) {
-        if !std::mem::replace(&mut self.sent_goodbye, true)
-            && self.python.is_none()
-            && self.failure.is_none()
-        {
-            self.outbox.queue(Record::Goodbye);
-        }
-        self.settle(later);
-        self.wake_all(later);
-    }
-
-    /// Tells the peer once none of its bulk data can move any more.
-    pub(super) fn settle(&mut self, later: &mut Deferred) {
-        if !self.sent_goodbye {
-            return;
-        }
-        let idle = self.receiving == 0 && (self.offered == 0 || self.closing);
-        if self.got_goodbye
-            && idle
-            && !self.sent_settled
-            && self.python.is_none()
-            && self.failure.is_none()
-        {
-            self.sent_settled = true;
-            self.outbox.queue(Record::Settled { complete: self.offered == 0 });
-        }
-        self.watchers.wake_all(later);
-    }
-
-    /// Whether the two sides have agreed that the connection is over.
-    pub(super) fn is_settled(&self) -> bool {
-        self.sent_settled && self.got_settled.is_some()
-    }
-
-    pub(super) fn all_arrived(&self) -> bool {
-        if self.python.is_some() { self.sending == 0 } else { self.got_settled == Some(true) }
-    }
-
-    /// Ends the connection in the ordinary way.
-    pub(super) fn finish(&mut self, later: &mut Deferred) -> Error {
-        self.delivered |= self.failure.is_none() && self.all_arrived();
-        self.fail(self.closed_error(), later)
-    }
-
-    #[cold]
-    pub(super) fn closed_error(&self) -> Error {
-        match self.got_settled {
-            Some(false) => error!(
-                Closed,
-                "{} closed the connection without receiving all that was sent", self.peer_addr
-            ),
-            _ => error!(Closed, "the connection to {} has been closed", self.peer_addr),
-        }
-    }
-
-    /// Returns the first reason for which the connection ended.
-    #[cold]
-    pub(super) fn fail(&mut self, error: Error, later: &mut Deferred) -> Error {
-        let error = self.failure.get_or_insert(error).clone();
-        self.decoder.close();
-        self.remote = None;
-        self.wake_all(later);
-        error
-    }
-
-    pub(super) fn wake_all(&self, later: &mut Deferred) {
-        self.tags.iter().for_each(|(_, inbox)| inbox.receivers.wake_all(later));
-        self.channels.wake_all(later);
-        self.python.iter().for_each(|turns| turns.wake_all(later));
-        for line in [&self.tag_flow.senders, &self.probers, &self.watchers] {
-            line.wake_all(later);
+            Source::Channel(id) => self.channels.inbox(id),
         }
     }
 }
 
-#[inline]
-pub(super) fn flow_of<'a>(
-    tags: &'a mut Flow,
-    channels: &'a mut Channels,
-    flow: u32,
-) -> Option<&'a mut Flow> {
-    if flow == TAGS { Some(tags) } else { Some(&mut channels.get(flow)?.flow) }
+/// Channels.
+impl Session {
+    pub(super) fn open_channel(&mut self, io: &mut Io<'_>, header: &[u8]) -> Result<u32> {
+        self.check_open()?;
+        let worker = io.worker.as_mut().ok_or_else(shutdown)?;
+        let channel = self.channels.open()?;
+        self.flows.open(channel);
+        // A new flow is always admitted.
+        self.admit(channel, credit::charge(header.len(), 0, false), 0)?;
+        self.outbox.send(worker, |out| {
+            Record::Open { channel, header }.encode(out);
+            0
+        });
+        Ok(channel)
+    }
+
+    pub(super) fn accept_channel(&mut self) -> Option<Result<(u32, Message)>> {
+        let Some((id, header)) = self.channels.accept() else { return self.end().map(Err) };
+        self.credit(id, credit::charge(header.raw_header().len(), 0, false));
+        Some(Ok((id, header)))
+    }
+
+    /// A `reason` makes this a reset.
+    pub(super) fn end_sending(&mut self, id: u32, reason: Option<&str>, later: &mut Deferred) {
+        if self.channels.is_open(id, End::OurSending) {
+            let _ = self.note_end(id, End::OurSending, reason, later);
+            self.tell(Record::End { channel: id, reason });
+        }
+    }
+
+    pub(super) fn stop_reading(&mut self, id: u32, reason: Option<&str>, later: &mut Deferred) {
+        let Some(unread) = self.channels.inbox_if_read(id).map(Inbox::take_all) else { return };
+        let _ = self.note_end(id, End::OurReading, reason, later);
+        self.tell(Record::Stop { channel: id, reason });
+        unread.into_iter().for_each(|delivery| self.drop_unread(id, delivery, later));
+    }
+
+    pub(super) fn drop_channel_half(&mut self, id: u32, later: &mut Deferred) {
+        if self.channels.drop_half(id, later) {
+            self.flows.remove(id, later);
+        }
+    }
+
+    /// Why nothing more can be sent on the channel, if so.
+    pub(super) fn channel_refusal(&self, id: u32) -> Option<Error> {
+        self.channels.refusal(id).or_else(|| self.check_open().err())
+    }
+
+    fn note_end(
+        &mut self,
+        id: u32,
+        end: End,
+        reason: Option<&str>,
+        later: &mut Deferred,
+    ) -> Result<(), Malformed> {
+        let gone = self.channels.end(id, end, reason, later)?;
+        self.flows.senders(id).into_iter().for_each(|senders| senders.wake_all(later));
+        if gone {
+            self.flows.remove(id, later);
+        }
+        Ok(())
+    }
+
+    fn tell(&mut self, record: Record<'_>) {
+        if self.close.is_unsettled() {
+            self.outbox.queue(record);
+        }
+    }
+}
+
+/// Closing.
+impl Session {
+    /// What the supervisor has to decline next, or `None` once the connection is over. The outer
+    /// `None` means that it must wait.
+    pub(super) fn next_unwanted(&mut self) -> Option<Option<PendingBulk>> {
+        let unwanted = self.unwanted.pop();
+        (unwanted.is_some() || self.ending.reason().is_some() || self.close.is_over())
+            .then_some(unwanted)
+    }
+
+    pub(super) fn has_peer_aborted(&self) -> bool {
+        self.peer_aborted
+    }
+
+    /// Asks the peer to start no more GPU copies.
+    pub(super) fn send_abort(&mut self) {
+        self.outbox.queue(Record::Abort);
+    }
+
+    fn advance(&mut self, event: Event, later: &mut Deferred) {
+        self.close.handle(event);
+        while let Some(record) = self.close.poll_transmit() {
+            self.outbox.queue(record);
+        }
+        if !self.close.may_send() {
+            self.ending.notify(later);
+        }
+    }
+
+    #[cold]
+    fn closed_error(&self) -> Error {
+        if !self.close.peer_left_some() {
+            return self.ending.closed_error();
+        }
+        let peer = self.ending.peer_addr();
+        error!(Closed, "{peer} closed the connection without receiving all that was sent")
+    }
+
+    fn wake_all(&self, later: &mut Deferred) {
+        self.tags.iter().for_each(|(_, inbox)| inbox.wake_all(later));
+        self.channels.wake_all(later);
+        self.flows.wake_all(later);
+        self.probers.wake_all(later);
+        self.ending.notify(later);
+    }
+}
+
+impl PeerSession for Session {
+    const ENDING: WaitFor = WaitFor::Ending;
+
+    fn ending(&mut self) -> &mut Ending {
+        &mut self.ending
+    }
+
+    fn stats(&mut self) -> &mut EndpointStats {
+        &mut self.stats
+    }
+
+    fn close(&mut self, later: &mut Deferred) {
+        self.advance(Event::Close, later);
+        self.wake_all(later);
+    }
+
+    fn finish(&mut self, later: &mut Deferred) -> Error {
+        if self.close.outcome() == Some(true) {
+            self.ending.note_delivered();
+        }
+        self.fail(self.closed_error(), later)
+    }
+
+    #[cold]
+    fn fail(&mut self, error: Error, later: &mut Deferred) -> Error {
+        self.close.handle(Event::Ended);
+        self.decoder.close();
+        self.remote = None;
+        self.wake_all(later);
+        self.ending.end(error)
+    }
+
+    fn expects(&self, _: Status) -> bool {
+        self.close.outcome().is_some()
+    }
+
+    fn may_post(&self, _: Direction) -> bool {
+        self.ending.reason().is_none()
+    }
+
+    fn remote(&self) -> Option<Remote> {
+        self.remote.clone()
+    }
+
+    fn start_receiving(&mut self) -> Result<()> {
+        if !self.close.is_unsettled() {
+            return Err(self.ending.reason().cloned().unwrap_or_else(|| self.closed_error()));
+        }
+        self.close.handle(Event::ReceiveStarted);
+        Ok(())
+    }
+
+    fn transferred(&mut self, direction: Direction, _: u64, later: &mut Deferred) {
+        let sent = direction == Direction::Send;
+        self.advance(if sent { Event::SendEnded } else { Event::ReceiveEnded }, later);
+    }
+
+    fn put_back(&mut self, source: Source, delivery: Delivery, later: &mut Deferred) {
+        self.enqueue(source, delivery, Inbox::put_back, later);
+    }
+}
+
+impl Waitable for Session {
+    type Reason = WaitFor;
+
+    #[inline]
+    fn queue(&mut self, reason: WaitFor) -> Option<&mut WaitQueue> {
+        match reason {
+            WaitFor::Inbox(Source::Tag(tag)) => Some(self.tags.open(tag).receivers()),
+            WaitFor::Inbox(source) => Some(self.inbox(source)?.receivers()),
+            WaitFor::Credit(flow) => self.flows.senders(flow),
+            WaitFor::Probe => Some(&mut self.probers),
+            WaitFor::Accept => Some(self.channels.acceptors()),
+            WaitFor::Stopped(id) => self.channels.watchers(id),
+            WaitFor::Ending => Some(self.ending.watchers()),
+        }
+    }
+
+    #[inline]
+    fn position(&mut self, reason: WaitFor, key: &WaitKey) -> usize {
+        match reason {
+            WaitFor::Inbox(source) => self.inbox(source).map_or(0, |inbox| inbox.position(key)),
+            _ => self.queue(reason).map_or(0, |queue| queue.position(key)),
+        }
+    }
+
+    fn left(&mut self, reason: WaitFor, io: &mut Io<'_>) {
+        match reason {
+            WaitFor::Inbox(source) => {
+                self.inbox(source).into_iter().for_each(|inbox| inbox.wake_last(io.later));
+                if let Source::Tag(tag) = source {
+                    self.tags.tidy(tag);
+                }
+            }
+            WaitFor::Credit(flow) => {
+                self.flows.senders(flow).into_iter().for_each(|queue| queue.wake(0, io.later))
+            }
+            WaitFor::Probe | WaitFor::Accept | WaitFor::Stopped(_) | WaitFor::Ending => {}
+        }
+    }
+
+    #[inline(always)]
+    fn flush(&mut self, worker: Option<&mut Worker>) {
+        self.outbox.flush(worker);
+    }
+}
+
+impl progress::Session for Session {
+    #[inline]
+    fn record(&mut self, sequence: u8, record: &[u8], later: &mut Deferred) -> bool {
+        if self.ending.reason().is_some() {
+            // Both sides may have aborted, and each waits to hear from the other.
+            self.peer_aborted |= Record::decode(record) == Ok(Record::Abort);
+            self.ending.notify(later);
+        } else if let Err(error) = self.assemble(sequence, record, later) {
+            self.fail(error, later);
+        }
+        self.outbox.has_queued()
+    }
+
+    fn after_progress(&mut self, worker: &mut Worker, _: &mut Deferred) {
+        self.outbox.flush(Some(worker));
+    }
+
+    fn is_polled(&self) -> bool {
+        false
+    }
+
+    fn discard_unread(&self, _: &mut Worker) {}
+
+    fn stopped(&mut self, later: &mut Deferred) {
+        self.ending.note_torn_down(later);
+        self.fail(shutdown(), later);
+    }
+}
+
+#[inline(always)]
+pub(super) fn flow_of(source: Source) -> u32 {
+    match source {
+        Source::Tag(_) => TAGS,
+        Source::Channel(id) => id,
+    }
 }

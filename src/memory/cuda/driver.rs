@@ -9,7 +9,6 @@ use cudarc::driver::{DriverError, result, sys};
 use parking_lot::Mutex;
 
 use super::copy::Copier;
-use crate::memory::Device;
 use crate::memory::arena::Slab;
 use crate::memory::region::Span;
 use crate::{Result, error};
@@ -62,7 +61,15 @@ pub(super) struct Gpu {
 // SAFETY: CUDA's handles can be used from any thread.
 unsafe impl Sync for Gpu {}
 
+/// A GPU, by its CUDA ordinal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Device(pub(super) usize);
+
 impl Device {
+    pub(crate) fn ordinal(self) -> usize {
+        self.0
+    }
+
     pub(crate) fn open(ordinal: usize) -> Result<Self> {
         Self(ordinal).gpu().map(|_| Self(ordinal))
     }
@@ -97,6 +104,11 @@ impl Device {
     /// Makes the GPU's context current until the guard is dropped.
     pub(crate) fn enter(self) -> Result<Entered> {
         Entered::push(self.gpu()?.context)
+    }
+
+    /// Blocks until the copy kernel is loaded.
+    pub(in crate::memory) fn load_kernel(self) -> Result<()> {
+        self.gpu()?.copier.kernel.load().map(drop)
     }
 
     pub(in crate::memory) fn total_memory(self) -> Result<usize> {

@@ -94,7 +94,7 @@ impl Event {
         let start = Instant::now();
         let early = poll_fn(|cx| match self.has_fired() {
             Ok(false) if start.elapsed() < EAGER => {
-                crate::pace::poll_again(cx);
+                cx.waker().wake_by_ref();
                 Poll::Pending
             }
             state => Poll::Ready(state),

@@ -29,13 +29,6 @@ unsafe impl Send for Function {}
 // SAFETY: as above, and concurrently.
 unsafe impl Sync for Function {}
 
-impl Device {
-    /// Blocks until the copy kernel is loaded.
-    pub(in crate::memory) fn load_kernel(self) -> Result<()> {
-        self.gpu()?.copier.kernel.load().map(drop)
-    }
-}
-
 impl Kernel {
     pub(super) fn new(device: Device) -> Self {
         Self { device, function: OnceLock::new() }
@@ -53,7 +46,7 @@ impl Kernel {
         loaded.await.map_err(|_| error!(Cuda, "the thread that loads the copy kernel panicked"))?
     }
 
-    fn load(&self) -> Result<Function> {
+    pub(super) fn load(&self) -> Result<Function> {
         let load = || {
             let _context = self.device.enter()?;
             // SAFETY: the image is PTX that ends with a zero, and the module is never unloaded.

@@ -8,6 +8,6 @@ mod views;
 mod watcher;
 
 pub(super) use copy::copy;
-pub(crate) use driver::bind_thread;
 pub use driver::cuda_device_count;
+pub(crate) use driver::{Device, bind_thread};
 pub(super) use event::Event;

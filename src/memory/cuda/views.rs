@@ -9,13 +9,11 @@ use cudarc::driver::{
 };
 
 use super::Event;
-use super::driver::Doing;
+use super::driver::{Device, Doing};
 use crate::memory::buffer::{Readable, Writable};
 use crate::memory::device::Work;
 use crate::memory::region::Span;
-use crate::memory::{
-    Device, DeviceBuffer, DeviceFrame, IntoFrame, Location, RecvBuffer, SendBuffer,
-};
+use crate::memory::{DeviceBuffer, DeviceFrame, IntoFrame, Location, RecvBuffer, SendBuffer};
 use crate::{Result, error};
 
 impl DeviceBuffer {

@@ -136,7 +136,7 @@ fn a_descriptor_with_every_route() {
 
     let descriptor = MessageDescriptor::decode(&sample).unwrap();
     assert_eq!((descriptor.bulk, descriptor.header_len), (bulk, 1));
-    assert!(descriptor.entries().eq(entries) && descriptor.notes().eq([note]));
+    assert!(descriptor.entries().eq(entries) && descriptor.loans().eq([note]));
     let segments = descriptor::segments(descriptor.entries());
     let layout: Vec<_> =
         segments.iter().map(|segment| (segment.len, &segment.frames[..])).collect();

@@ -44,7 +44,7 @@ pub fn descriptor(bytes: &[u8]) {
     let entries: Vec<_> = descriptor.entries().collect();
     let routed = |path| entries.iter().filter(move |entry| entry.path == path);
     assert_eq!(entries.iter().map(|entry| entry.len).sum::<usize>(), descriptor.totals.payload);
-    assert_eq!(descriptor.notes().count(), routed(FramePath::Lent).count());
+    assert_eq!(descriptor.loans().count(), routed(FramePath::Lent).count());
 
     let inline = routed(FramePath::Inline).filter(|entry| entry.len > 0);
     let end = inline.fold(0, |used, entry| descriptor::inline_offset(used) + entry.len);

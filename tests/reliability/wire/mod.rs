@@ -1,6 +1,5 @@
 //! What is made of a peer's bytes.
 
-mod credit;
 mod frozen;
 mod invariants;
 mod mock;

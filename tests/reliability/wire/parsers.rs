@@ -3,9 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
-use ucx_comm::protocol::descriptor::{
-    self, Bulk, Entry, FramePath, MessageDescriptor, Packing, Router,
-};
+use ucx_comm::protocol::descriptor::{self, Bulk, Entry, FramePath, MessageDescriptor};
 use ucx_comm::protocol::direct::{self, Direct};
 use ucx_comm::protocol::hello::{self, Hello, Invitation};
 use ucx_comm::protocol::limits::Limits;
@@ -23,8 +21,8 @@ proptest! {
     fn noise_is_harmless(bytes in vec(any::<u8>(), 0..100)) {
         invariants::record(&bytes);
         invariants::descriptor(&bytes);
- invariants::map(&bytes);
- invariants::handshake(&bytes);
+        invariants::map(&bytes);
+        invariants::handshake(&bytes);
         invariants::python(&bytes);
         invariants::header(&bytes);
     }
@@ -43,15 +41,7 @@ proptest! {
 
     #[test]
     fn descriptors(frames in vec(frame(), 0..30), header in vec(any::<u8>(), 0..20), harm in harm()) {
-        let packing = Packing { below: 128 * KIB, up_to: 300 * KIB };
-        let mut router = Router::new(descriptor::INLINE, packing, packing);
-        let entries: Vec<_> = frames
-            .into_iter()
-            .map(|(len, kind, lent)| {
-                let lent = lent && kind == MemoryKind::Host;
-                Entry { len, kind, path: if lent { FramePath::Lent } else { router.route(len, kind) } }
-            })
-            .collect();
+        let entries = with_paths(frames);
         let routed = |path| entries.iter().filter(move |entry| entry.path == path);
         let slab = FileId { descriptor: 3, inode: 4 };
         let notes: Vec<_> =
@@ -66,7 +56,7 @@ proptest! {
 
         let descriptor = MessageDescriptor::decode(&bytes).unwrap();
         assert_eq!(descriptor.bulk, bulk);
-        assert!(descriptor.entries().eq(entries.iter().copied()) && descriptor.notes().eq(notes));
+        assert!(descriptor.entries().eq(entries.iter().copied()) && descriptor.loans().eq(notes));
         let (read_header, contents) = descriptor.contents.split_at(descriptor.header_len);
         assert_eq!(read_header, header);
         let mut end = 0;
@@ -92,9 +82,9 @@ proptest! {
         assert_eq!(direct::decode_map(&bytes, 100..end).unwrap()[..], entries);
         assert!(direct::decode_map(&bytes, 100..end - 1).is_err());
         let dense = entries[0].offset < 164 && entries.windows(2).all(|pair| pair[1].offset < pair[0].offset + pair[0].len + 64);
- assert_eq!(direct::covers(&entries, 100..end), dense);
- assert!(!direct::covers(&entries, 100..end + 64));
- invariants::map(&harm.to(bytes));
+        assert_eq!(direct::covers(&entries, 100..end), dense);
+        assert!(!direct::covers(&entries, 100..end + 64));
+        invariants::map(&harm.to(bytes));
     }
 
     #[test]
@@ -158,6 +148,25 @@ fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'
         Record::More { bytes },
         Record::Batch { records: bytes },
     ]
+}
+
+/// Gives each frame a path that it can take.
+fn with_paths(frames: Vec<(usize, MemoryKind, bool)>) -> Vec<Entry> {
+    let mut packing = Vec::new();
+    let entry = |(len, kind, lent)| {
+        let path = match (len, kind) {
+            (_, MemoryKind::Host) if lent => FramePath::Lent,
+            (0, _) | (..200, MemoryKind::Host) => FramePath::Inline,
+            _ if len > 128 * KIB => FramePath::Alone,
+            _ if packing.contains(&kind) && len % 4 > 0 => FramePath::Packed,
+            _ => {
+                packing.push(kind);
+                FramePath::NewPack
+            }
+        };
+        Entry { len, kind, path }
+    };
+    frames.into_iter().map(entry).collect()
 }
 
 /// A length, a kind, and whether to lend it.

@@ -1,18 +1,18 @@
-//! UCP listeners.
+//! A worker's listeners.
 
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::ptr::null_mut;
-use std::sync::Arc;
+use std::ptr::{NonNull, null_mut};
 
+use rustc_hash::FxHashSet;
+use slab::Slab;
 use socket2::SockAddr;
 use ucx_sys as sys;
 
-use super::callbacks::{self, Token};
-use super::request::Completion;
+use super::Status;
+use super::callbacks::{self, Notes, Token};
 use super::sockets::UcxSocket;
-use super::{Dispatch, Engine, Status, Worker};
 
 /// The right to accept or reject one connection request, for as long as its listener lives.
 pub(crate) struct ConnectionRequest {
@@ -21,34 +21,7 @@ pub(crate) struct ConnectionRequest {
     serial: u64,
 }
 
-/// Owns a listener, and frees its port when dropped.
-pub(crate) struct Listener<D: Dispatch> {
-    engine: Arc<Engine<D>>,
-    key: usize,
-    pub(crate) address: SocketAddr,
-    pub(crate) requests: async_channel::Receiver<ConnectionRequest>,
-}
-
-impl<D: Dispatch> Listener<D> {
-    pub(crate) fn bind(engine: &Arc<Engine<D>>, address: SocketAddr) -> Result<Self, Status> {
-        let (sender, requests) = async_channel::unbounded();
-        let (key, address) = engine.lock().worker()?.listen(address, sender)?;
-        if let Ok(Some(socket)) = UcxSocket::at(address, None) {
-            socket.keep_from_children();
-        }
-        Ok(Self { engine: engine.clone(), key, address, requests })
-    }
-}
-
-impl<D: Dispatch> Drop for Listener<D> {
-    fn drop(&mut self) {
-        if let Ok(worker) = self.engine.lock().worker() {
-            worker.close_listener(self.key);
-        }
-    }
-}
-
-pub(super) struct OpenListener {
+struct OpenListener {
     raw: sys::ucp_listener_h,
     serial: u64,
     _token: Token,
@@ -61,13 +34,33 @@ pub(super) struct OpenListener {
     dropped: bool,
 }
 
-impl Worker {
-    fn listen(
+/// It lives only within its worker.
+pub(super) struct Listeners {
+    worker: sys::ucp_worker_h,
+    api: &'static sys::Api,
+    notes: NonNull<Notes>,
+    open: Slab<OpenListener>,
+    made: u64,
+}
+
+impl Listeners {
+    /// # Safety
+    ///
+    /// The worker and its notes are live whenever a method is called, and calls are serialized.
+    pub(super) unsafe fn new(
+        api: &'static sys::Api,
+        worker: sys::ucp_worker_h,
+        notes: NonNull<Notes>,
+    ) -> Self {
+        Self { worker, api, notes, open: Slab::new(), made: 0 }
+    }
+
+    pub(super) fn open(
         &mut self,
         address: SocketAddr,
         requests: async_channel::Sender<ConnectionRequest>,
     ) -> Result<(usize, SocketAddr), Status> {
-        let (key, socket) = (self.listeners.vacant_key(), SockAddr::from(address));
+        let (key, socket) = (self.open.vacant_key(), SockAddr::from(address));
         let token = Token::new(self.notes, key);
         let inherited = UcxSocket::accepted_at(address, |_| true)
             .and_then(|sockets| sockets.map(|socket| socket?.inode()).collect())
@@ -91,15 +84,15 @@ impl Worker {
         // SAFETY: the address lives through the call, and the token as long as the listener. A
         // failed query leaves the address empty. The caller reports a failure, so UCX need not.
         super::process::quietly(|| unsafe {
-            Status::check((self.api.ucp_listener_create)(self.raw, &params, &mut raw))?;
+            Status::check((self.api.ucp_listener_create)(self.worker, &params, &mut raw))?;
             (self.api.ucp_listener_query)(raw, &mut bound);
             Ok(())
         })?;
         let address = super::read_address(bound.sockaddr).unwrap_or(address);
-        self.handles_made += 1;
-        self.listeners.insert(OpenListener {
+        self.made += 1;
+        self.open.insert(OpenListener {
             raw,
-            serial: self.handles_made,
+            serial: self.made,
             _token: token,
             waiting: VecDeque::new(),
             requests,
@@ -110,73 +103,91 @@ impl Worker {
         Ok((key, address))
     }
 
-    pub(super) fn note_request(&mut self, key: usize, request: sys::ucp_conn_request_h) {
-        let listener = &mut self.listeners[key];
-        listener.waiting.push_back(request);
-        let pending = ConnectionRequest { listener: key, serial: listener.serial };
-        match listener.dropped {
-            true => self.reject(pending),
-            false => self
-                .completions
-                .push(Completion::ConnectionRequest(listener.requests.clone(), pending)),
+    /// Queues a request that a callback has noted. Returns the right to it, and who is to have that.
+    pub(super) fn note_request(
+        &mut self,
+        key: usize,
+        raw: sys::ucp_conn_request_h,
+    ) -> Option<(async_channel::Sender<ConnectionRequest>, ConnectionRequest)> {
+        let listener = &mut self.open[key];
+        listener.waiting.push_back(raw);
+        let request = ConnectionRequest { listener: key, serial: listener.serial };
+        if listener.dropped {
+            self.reject(request);
+            return None;
         }
+        Some((listener.requests.clone(), request))
     }
 
+    /// UCX's handle, which must be used once, before the listener is closed.
     pub(super) fn take_request(
         &mut self,
-        pending: ConnectionRequest,
-    ) -> Option<(sys::ucp_listener_h, sys::ucp_conn_request_h)> {
-        let listener = self
-            .listeners
-            .get_mut(pending.listener)
-            .filter(|listener| listener.serial == pending.serial)?;
-        Some((listener.raw, listener.waiting.pop_front()?))
+        request: ConnectionRequest,
+    ) -> Option<sys::ucp_conn_request_h> {
+        let listener = self.open.get_mut(request.listener);
+        listener.filter(|listener| listener.serial == request.serial)?.waiting.pop_front()
     }
 
-    pub(crate) fn reject(&mut self, pending: ConnectionRequest) {
-        if let Some((listener, request)) = self.take_request(pending) {
-            self.posted = true;
+    pub(super) fn reject(&mut self, request: ConnectionRequest) {
+        let key = request.listener;
+        if let Some(raw) = self.take_request(request) {
             // SAFETY: the listener is live, and the request is used once.
-            unsafe { (self.api.ucp_listener_reject)(listener, request) };
+            unsafe { (self.api.ucp_listener_reject)(self.open[key].raw, raw) };
         }
     }
 
-    pub(super) fn close_listener(&mut self, key: usize) {
-        self.settle();
-        while !self.listeners[key].waiting.is_empty() {
-            self.reject(ConnectionRequest { listener: key, serial: self.listeners[key].serial });
+    pub(super) fn keys(&self) -> Vec<usize> {
+        self.open.iter().map(|(key, _)| key).collect()
+    }
+
+    /// Frees the port, and leaves alone the sockets whose peers are `connected`. The worker has no
+    /// noted request that it has not passed on. Returns the sender, whose drop wakes a task.
+    pub(super) fn close(
+        &mut self,
+        key: usize,
+        connected: &FxHashSet<SocketAddr>,
+    ) -> Option<async_channel::Sender<ConnectionRequest>> {
+        while !self.open[key].waiting.is_empty() {
+            self.reject(ConnectionRequest { listener: key, serial: self.open[key].serial });
         }
-        if let Err(cause) = self.cut_off_clients(key) {
+        if let Err(cause) = self.cut_off_clients(&self.open[key], connected) {
             // It stays, and refuses every request, until the worker tries again as it ends.
-            let address = self.listeners[key].address;
+            let address = self.open[key].address;
             tracing::warn!("cannot free the port of {address}: {cause}; raise `ulimit -n`");
-            self.listeners[key].dropped = true;
-            return;
+            self.open[key].dropped = true;
+            return None;
         }
-        let listener = self.listeners.remove(key);
+        let listener = self.open.remove(key);
         // SAFETY: no socket can bring UCX another request. It waits for its thread to finish with one
         // that it is reading, and rejects those that we have not seen. The token is dropped after it.
         super::process::quietly(|| unsafe { (self.api.ucp_listener_destroy)(listener.raw) });
-        self.completions.push(Completion::Request(Some(Arc::new(listener.requests)), None, Ok(0)));
+        Some(listener.requests)
     }
 
     /// Stops accepting, and ends the sockets that UCX has accepted and that are not yet endpoints.
     /// UCX keeps those when their listener is destroyed, and calls through it when a request comes.
-    fn cut_off_clients(&mut self, key: usize) -> io::Result<()> {
-        let listening = UcxSocket::at(self.listeners[key].address, None)?;
+    fn cut_off_clients(
+        &self,
+        listener: &OpenListener,
+        connected: &FxHashSet<SocketAddr>,
+    ) -> io::Result<()> {
+        let listening = UcxSocket::at(listener.address, None)?;
         if let Some(socket) = listening.and_then(|socket| socket.original()) {
             // SAFETY: the descriptor is the live listener's. This waits for an accept that UCX's
             // thread is making, and destroying the listener only complains that the handler has gone.
             unsafe { (self.api.ucs_async_remove_handler)(socket, 1) };
         }
-        let connected = self.peer_addresses();
-        let OpenListener { address, inherited, .. } = &self.listeners[key];
-        for socket in UcxSocket::accepted_at(*address, |peer| !connected.contains(&peer))? {
+        for socket in UcxSocket::accepted_at(listener.address, |peer| !connected.contains(&peer))? {
             let socket = socket?;
-            if !inherited.contains(&socket.inode()?) {
+            if !listener.inherited.contains(&socket.inode()?) {
                 socket.cut_off();
             }
         }
         Ok(())
+    }
+
+    /// Keeps the tokens for good, since UCX cannot be stopped.
+    pub(super) fn leak(&mut self) {
+        std::mem::forget(std::mem::take(&mut self.open));
     }
 }

@@ -1,0 +1,155 @@
+//! Finding memory for the bulk data that a peer holds ready, and starting its transfer.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::delivery::{Landed, PendingBulk, Slot, Target};
+use super::link::AnyLink;
+use super::resources::Resources;
+use crate::Result;
+use crate::memory::{AnyBuffer, Layout, Region};
+use crate::progress::Job;
+use crate::protocol::descriptor::Segment;
+use crate::protocol::{FrameInfo, MemoryKind};
+use crate::transfer::{Direction, Transfer};
+
+/// A receive of bulk data that has all the memory that it needs.
+pub(super) struct Landing {
+    transfer: Transfer,
+    destinations: Vec<Destination>,
+}
+
+/// Where bulk data is written, and the frames in it.
+enum Destination {
+    /// Pool memory, with each frame's index and range.
+    Pool(Region, Vec<(usize, Range<usize>)>),
+    Buffer(usize, Box<AnyBuffer>),
+}
+
+impl Landing {
+    /// `infos` and `targets` have an entry for each frame of the message.
+    pub(super) fn new(
+        link: &dyn AnyLink,
+        pending: &PendingBulk,
+        infos: &[FrameInfo],
+        targets: &[Target],
+    ) -> Result<Self> {
+        let resources = link.resources();
+        let separate =
+            !resources.config().packing || pending.bulk.is_some_and(|bulk| bulk.separate);
+        let (mut segments, mut destinations) = (Vec::new(), Vec::new());
+        for segment in &pending.segments {
+            let mut buffers = SmallVec::<[_; 1]>::new();
+            let by_default = |&(index, _): &(usize, _)| matches!(targets[index], Target::Default);
+            let together = !separate && segment.frames.iter().all(by_default);
+            if together {
+                let region = alloc(resources, default_pool(resources, segment.kind), segment.len)?;
+                let range = |&(index, offset): &(usize, usize)| {
+                    (index, offset..offset + infos[index].len())
+                };
+                buffers.push((0, region.clone().into()));
+                let frames = segment.frames.iter().map(range).collect();
+                destinations.push(Destination::Pool(region, frames));
+            }
+            for &(index, offset) in segment.frames.iter().filter(|_| !together) {
+                let info = infos[index];
+                if let Some(kind) = pool_for(resources, &targets[index], info) {
+                    let region = alloc(resources, kind, info.len())?;
+                    buffers.push((offset, region.clone().into()));
+                    destinations.push(Destination::Pool(region, vec![(index, 0..info.len())]));
+                } else if let Target::Buffer(buffer) = &targets[index] {
+                    buffers.push((offset, AnyBuffer::clone(buffer)));
+                    destinations.push(Destination::Buffer(index, buffer.clone()));
+                }
+            }
+            segments.push((Layout::new(segment.len, buffers), segment.kind));
+        }
+        let transfer =
+            Transfer::new(link, Direction::Receive, pending.tag, segments, pending.bulk)?;
+        Ok(Self { transfer, destinations })
+    }
+
+    /// Whether some of the data goes to a caller's buffer.
+    pub(super) fn fills_buffers(&self) -> bool {
+        self.destinations.iter().any(|destination| matches!(destination, Destination::Buffer(..)))
+    }
+
+    /// The session already counts the data as being received.
+    pub(super) fn start(self, link: &Arc<dyn AnyLink>) -> Job<Result<Landed>> {
+        let carrier = link.clone();
+        link.engine().spawn(async move {
+            self.transfer.run(&*carrier).await?;
+            let mut landed = Vec::new();
+            for destination in self.destinations {
+                match destination {
+                    Destination::Buffer(index, buffer) => {
+                        landed.push((index, Slot::Buffer(buffer)))
+                    }
+                    Destination::Pool(region, frames) => {
+                        let whole = AnyBuffer::from(region).into_frame();
+                        let view = |(index, range)| (index, Slot::Frame(whole.slice(range)));
+                        landed.extend(frames.into_iter().map(view));
+                    }
+                }
+            }
+            Ok(landed)
+        })
+    }
+}
+
+/// Releases the sender of bulk data that nobody wants.
+pub(super) fn decline(link: Arc<dyn AnyLink>, pending: PendingBulk) {
+    if link.start_receiving().is_ok() {
+        receive_nothing(link, pending);
+    }
+}
+
+/// Like [`decline`], for data that the session already counts as being received.
+pub(super) fn receive_nothing(link: Arc<dyn AnyLink>, pending: PendingBulk) {
+    let nowhere = |segment: &Segment| (Layout::new(segment.len, []), segment.kind);
+    let segments = pending.segments.iter().map(nowhere).collect();
+    match Transfer::new(&*link, Direction::Receive, pending.tag, segments, pending.bulk) {
+        Ok(transfer) => {
+            drop(link.engine().clone().spawn(async move { transfer.run(&*link).await }))
+        }
+        // The sender could only wait for ever.
+        Err(error) => drop(link.fail(error)),
+    }
+}
+
+pub(super) async fn copy_to_pool(
+    resources: &Resources,
+    slot: Slot,
+    kind: MemoryKind,
+) -> Result<Slot> {
+    let from = slot.into_buffer();
+    let to = AnyBuffer::from(alloc(resources, kind, from.len())?);
+    Layout::copy(from, to.clone()).await?;
+    Ok(Slot::Frame(to.into_frame()))
+}
+
+/// The kind of pool that `target` means, if any.
+pub(super) fn pool_for(
+    resources: &Resources,
+    target: &Target,
+    info: FrameInfo,
+) -> Option<MemoryKind> {
+    match target {
+        Target::Default => Some(default_pool(resources, info.kind())),
+        Target::Pool(kind) => Some(*kind),
+        _ => None,
+    }
+}
+
+fn default_pool(resources: &Resources, sent: MemoryKind) -> MemoryKind {
+    if resources.has_cuda() { sent } else { MemoryKind::Host }
+}
+
+fn alloc(resources: &Resources, kind: MemoryKind, len: usize) -> Result<Region> {
+    match kind {
+        MemoryKind::Host => resources.host_pool().region(len),
+        MemoryKind::Device => resources.device_pool()?.region(len),
+    }
+}

@@ -1,0 +1,156 @@
+//! Flow control. A record is charged to its flow, which is a channel or all tags together, and to the
+//! connection, until the application has received it.
+//!
+//! A flow with nothing unread may always send one record. So a record larger than the window still
+//! goes, and stalled flows that fill the connection's share cannot stop the others.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::progress::{Deferred, WaitQueue};
+use crate::protocol::Malformed;
+use crate::protocol::limits::Limits;
+use crate::protocol::record::{Record, TAGS};
+
+/// The accounts of one connection. The records that its methods return are for the caller to send.
+pub(super) struct Flows {
+    ours: Limits,
+    theirs: Limits,
+    total: Account,
+    tags: Flow,
+    channels: FxHashMap<u32, Flow>,
+    /// Flows whose senders wait for the connection's credit, which any flow's may make up.
+    crowded_out: FxHashSet<u32>,
+}
+
+#[derive(Default)]
+struct Flow {
+    account: Account,
+    senders: WaitQueue,
+    /// We have said that we are blocked, and had no credit since.
+    asked: bool,
+    /// The peer has said that it is blocked.
+    urgent: bool,
+}
+
+#[derive(Default)]
+struct Account {
+    /// Sent, and not credited back.
+    sent: usize,
+    /// Arrived, and not credited back.
+    arrived: usize,
+    /// The part of that which the application has received.
+    read: usize,
+}
+
+/// A macro, so that the other fields can be borrowed beside the flow.
+macro_rules! flow {
+    ($flows:ident, $id:expr) => {
+        if $id == TAGS { Some(&mut $flows.tags) } else { $flows.channels.get_mut(&$id) }
+    };
+}
+
+impl Flows {
+    pub(super) fn new(ours: Limits, theirs: Limits) -> Self {
+        let (total, tags, crowded_out) = Default::default();
+        let channels = [(0, Flow::default())].into_iter().collect();
+        Self { ours, theirs, total, tags, channels, crowded_out }
+    }
+
+    pub(super) fn open(&mut self, channel: u32) {
+        self.channels.insert(channel, Flow::default());
+    }
+
+    pub(super) fn remove(&mut self, channel: u32, later: &mut Deferred) {
+        later.discard(self.channels.remove(&channel));
+    }
+
+    /// Spends the credit for a record. If there is too little, the peer may have to be told.
+    #[inline]
+    pub(super) fn spend(&mut self, id: u32, charge: usize) -> Result<(), Option<Record<'static>>> {
+        let flow = flow!(self, id).ok_or(None)?;
+        let crowded = self.total.sent + charge > self.theirs.unread;
+        if flow.account.sent > 0 && (crowded || flow.account.sent + charge > self.theirs.window) {
+            self.crowded_out.extend(crowded.then_some(id));
+            // The peer holds back less than a quarter of the window, which only these can need.
+            let stuck = crowded || charge > self.theirs.window / 2;
+            let tell_peer = stuck && !std::mem::replace(&mut flow.asked, true);
+            return Err(tell_peer.then_some(Record::Blocked { flow: id }));
+        }
+        flow.account.sent += charge;
+        self.total.sent += charge;
+        Ok(())
+    }
+
+    /// Takes the credit that the peer has sent, and wakes the senders that it may help.
+    pub(super) fn refund(
+        &mut self,
+        id: u32,
+        window: u64,
+        connection: u64,
+        later: &mut Deferred,
+    ) -> Result<(), Malformed> {
+        let subtract = |account: &mut Account, amount| {
+            let left = usize::try_from(amount).ok().and_then(|n| account.sent.checked_sub(n));
+            account.sent = left.ok_or(Malformed("more credit came back than was spent"))?;
+            Ok::<_, Malformed>(())
+        };
+        if let Some(flow) = flow!(self, id) {
+            subtract(&mut flow.account, window)?;
+            flow.asked = false;
+        }
+        subtract(&mut self.total, connection)?;
+        for id in self.crowded_out.drain().chain([id]) {
+            flow!(self, id).into_iter().for_each(|flow| flow.senders.wake(0, later));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn arrived(&mut self, id: u32, charge: usize) -> Result<(), Malformed> {
+        let flow = flow!(self, id).ok_or(Malformed("data came on an unknown channel"))?;
+        let was_empty = flow.account.arrived == 0;
+        flow.account.arrived += charge;
+        self.total.arrived += charge;
+        let over = flow.account.arrived > self.ours.window || self.total.arrived > self.ours.unread;
+        if over && !was_empty { Err(Malformed("it sent more than its credit")) } else { Ok(()) }
+    }
+
+    /// Notes that the peer is blocked. Returns the credit to send, as [`read`](Self::read) does.
+    pub(super) fn blocked(&mut self, id: u32) -> Option<Record<'static>> {
+        flow!(self, id)?.urgent = true;
+        self.read(id, 0)
+    }
+
+    /// Notes that a record was received, and returns the credit to send, if it is time to.
+    #[inline]
+    pub(super) fn read(&mut self, id: u32, charge: usize) -> Option<Record<'static>> {
+        let Flow { account, urgent, .. } = flow!(self, id)?;
+        account.read += charge;
+        self.total.read += charge;
+        let due = account.read >= self.ours.window / 4
+            || self.total.read >= self.ours.unread / 4
+            || (*urgent && account.read == account.arrived);
+        if !due {
+            return None;
+        }
+        *urgent = false;
+        let pay = |account: &mut Account| {
+            account.arrived -= account.read;
+            std::mem::take(&mut account.read) as u64
+        };
+        Some(Record::Credit { flow: id, window: pay(account), connection: pay(&mut self.total) })
+    }
+
+    /// The tasks that wait to send on a flow.
+    #[inline]
+    pub(super) fn senders(&mut self, id: u32) -> Option<&mut WaitQueue> {
+        Some(&mut flow!(self, id)?.senders)
+    }
+
+    pub(super) fn wake_all(&self, later: &mut Deferred) {
+        self.channels.values().chain([&self.tags]).for_each(|flow| flow.senders.wake_all(later));
+    }
+}
+
+#[cfg(test)]
+mod tests;

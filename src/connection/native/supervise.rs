@@ -1,0 +1,52 @@
+//! The task that owns the endpoints of a connection to a Rust peer.
+
+use std::sync::Arc;
+
+use tokio::time::timeout;
+
+use super::session::Session;
+use crate::connection::landing;
+use crate::connection::link::{Link, PeerSession};
+use crate::connection::teardown::{Endpoints, InFlight, TEARDOWN_STEP};
+use crate::progress::Endpoint;
+use crate::ucp::Worker;
+
+pub(crate) async fn supervise(link: Arc<Link<Session>>, endpoints: Endpoints) {
+    endpoints.supervise(&link, serve(&link, endpoints.data())).await;
+    let in_flight = stop_device_copies(&link, endpoints.control()).await;
+    endpoints.tear_down(&link, in_flight).await;
+}
+
+/// Declines what nobody wants, until the connection has ended.
+async fn serve(link: &Arc<Link<Session>>, data: &Endpoint) {
+    while let Some(unwanted) = link.watch(Session::next_unwanted).await {
+        landing::receive_nothing(link.clone(), unwanted);
+    }
+    if link.close_reason().is_none() {
+        // The peer has vouched for all but our last record.
+        let _ = timeout(TEARDOWN_STEP, data.post(Worker::flush)).await;
+        link.session().with(|session, io| session.finish(io.later));
+    }
+}
+
+/// If the peer may be copying to or from device memory, tells it to stop, and waits until it has.
+async fn stop_device_copies(link: &Link<Session>, control: &Endpoint) -> InFlight {
+    let peer_is_there = control.failure().is_none();
+    let (in_flight, told) = link.session().with(|session, io| {
+        let Some(worker) = &mut io.worker else { return Default::default() };
+        let in_flight = InFlight::new(worker.take_exposed(Some(link.endpoint())));
+        let tell = !in_flight.is_empty() && peer_is_there && !session.has_peer_aborted();
+        if tell {
+            worker.abandon(link.endpoint());
+            session.send_abort();
+        }
+        (in_flight, tell)
+    });
+    if told {
+        tokio::select! {
+            _ = control.failed() => {}
+            () = link.watch(|session| session.has_peer_aborted().then_some(())) => {}
+        }
+    }
+    in_flight
+}

@@ -1,0 +1,232 @@
+//! A delivery between its queue and its receiver. This is what makes every receive cancel-safe.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+
+use super::delivery::{Body, Delivery, Slot, Target, Unfinished};
+use super::inbox::Source;
+use super::landing::{self, Landing};
+use super::link::{AnyLink, poll_job};
+use crate::memory::{
+    AnyBuffer, Frame, Frames, Layout, Lease, Location, Message, RecvBuffer, aligned_copy,
+    collect_small,
+};
+use crate::progress::shutdown;
+use crate::protocol::{FrameInfo, MemoryKind};
+use crate::{BufferError, Result};
+
+/// A delivery that a receiver has taken. Unless it lands or is declined, dropping this puts it back.
+pub(crate) struct Taken {
+    link: Arc<dyn AnyLink>,
+    source: Source,
+    order: u64,
+    body: Option<Body>,
+}
+
+impl Taken {
+    pub(super) fn new(link: Arc<dyn AnyLink>, source: Source, delivery: Delivery) -> Self {
+        Self { link, source, order: delivery.order, body: Some(delivery.body) }
+    }
+
+    /// Waits until the header and the frames' sizes are known.
+    pub(super) async fn describe(&mut self) -> Result<()> {
+        let (header, frames) = match &mut self.body {
+            None | Some(Body::Unfinished(_)) => return Ok(()),
+            Some(Body::Announcing(job)) => {
+                let announced = poll_fn(|cx| poll_job(&*self.link, cx, job)).await;
+                self.body = None;
+                self.body = Some(Body::Unfinished(announced?));
+                return Ok(());
+            }
+            Some(Body::Message(message)) => {
+                (message.with_only(Frames::new()), message.frames().to_vec())
+            }
+            Some(Body::Bytes(bytes)) => (Message::default(), vec![Frame::Host(bytes.clone())]),
+            Some(tiny) => (
+                Message::default(),
+                vec![Frame::Host(aligned_copy(tiny.bytes().unwrap_or_default(), 0))],
+            ),
+        };
+        let (infos, slots) =
+            frames.into_iter().map(|frame| (frame.info(), Slot::Frame(frame))).unzip();
+        self.body = Some(Body::Unfinished(Unfinished::new(header, infos, slots, None)));
+        Ok(())
+    }
+
+    pub(crate) fn header(&self) -> &Message {
+        &self.described().header
+    }
+
+    pub(crate) fn infos(&self) -> &[FrameInfo] {
+        &self.described().infos
+    }
+
+    fn described(&self) -> &Unfinished {
+        let Some(Body::Unfinished(message)) = &self.body else {
+            unreachable!("it has been described")
+        };
+        message
+    }
+
+    pub(crate) fn check_target(&self, on_device: bool) -> Result<()> {
+        if on_device { self.link.resources().check_cuda() } else { Ok(()) }
+    }
+
+    pub(crate) fn decline(&mut self) {
+        if let Some(pending) = self.body.take().and_then(|mut body| body.take_pending()) {
+            landing::decline(self.link.clone(), pending);
+        }
+    }
+
+    /// Brings each frame to its target; those past the end of `targets` go to the default.
+    pub(crate) async fn land(self, targets: Vec<Target>) -> Result<Message> {
+        let Unfinished { header, slots, .. } = *self.bring(targets).await?;
+        Ok(header.with_only(collect_small(slots.into_iter().map(Slot::into_frame))))
+    }
+
+    /// Lands a tag's payload in the context's pools.
+    pub(super) async fn land_frame(self) -> Result<Frame> {
+        Ok(self.land(Vec::new()).await?.into_frames().into_iter().next().unwrap_or_default())
+    }
+
+    /// Lands the payload of the tag that `next` takes in `buffer`, whose `location` that is.
+    pub(super) async fn land_in<B: RecvBuffer>(
+        link: &dyn AnyLink,
+        next: impl Future<Output = Result<Self>>,
+        buffer: B,
+        location: Result<Location>,
+    ) -> Result<(B, usize), BufferError<B>> {
+        let (lease, into) = match location {
+            Ok(location) => Lease::new(buffer, location),
+            Err(error) => return Err(BufferError::new(error, Some(buffer))),
+        };
+        let landing = async move {
+            if into.device().is_some() {
+                link.resources().check_cuda()?;
+            }
+            let mut taken = next.await?;
+            taken.describe().await?;
+            let len = taken.infos().first().map_or(0, FrameInfo::len);
+            taken.bring(vec![Target::Buffer(into.fitted(len)?.into())]).await?;
+            Ok(len)
+        };
+        let landed = landing.await;
+        lease.finish(landed)
+    }
+
+    async fn bring(mut self, mut targets: Vec<Target>) -> Result<Box<Unfinished>> {
+        self.describe().await?;
+        let (link, resources) = (&self.link, self.link.resources());
+        let Some(Body::Unfinished(message)) = &mut self.body else {
+            unreachable!("it has been described")
+        };
+        targets.resize(message.infos.len(), Target::Default);
+        let wants_gpu = |(target, info): (&Target, &FrameInfo)| {
+            landing::pool_for(resources, target, *info) == Some(MemoryKind::Device)
+        };
+        if !resources.has_device_pool() && targets.iter().zip(&message.infos).any(wants_gpu) {
+            resources.open_device_pool().await?;
+        }
+
+        // A failure to allocate leaves the delivery whole. A failure to transfer is the end of it.
+        let mut arrived = Ok(());
+        if let Some(pending) = &message.pending {
+            let landing = Landing::new(&**link, pending, &message.infos, &targets)?;
+            arrived = link.start_receiving();
+            if arrived.is_ok() {
+                start(message, link, landing, &mut targets);
+            }
+        }
+        if let Some(job) = &mut message.moving {
+            let landed = poll_fn(|cx| poll_job(&**link, cx, job)).await;
+            message.moving = None;
+            arrived = landed.map(|landed| {
+                landed.into_iter().for_each(|(index, slot)| message.slots[index] = slot)
+            });
+        }
+        if let Err(error) = arrived {
+            self.body = None;
+            return Err(error);
+        }
+
+        let mut copies = Vec::new();
+        let unmet =
+            targets.into_iter().enumerate().filter(|(_, target)| !matches!(target, Target::Met));
+        for (index, target) in unmet {
+            let (slot, info) = (&message.slots[index], message.infos[index]);
+            let copy = match (landing::pool_for(resources, &target, info), target, slot) {
+                (Some(kind), _, Slot::Frame(frame)) if frame.kind() == kind => continue,
+                (Some(kind), ..) => landing::copy_to_pool(resources, slot.clone(), kind).await?,
+                (None, Target::Buffer(buffer), _) => {
+                    Layout::copy(slot.clone().into_buffer(), AnyBuffer::clone(&buffer)).await?;
+                    Slot::Buffer(buffer)
+                }
+                (None, Target::Nowhere, _) => Slot::Absent,
+                (None, ..) => continue,
+            };
+            copies.push((index, copy));
+        }
+        copies.into_iter().for_each(|(index, copy)| message.slots[index] = copy);
+        let Some(Body::Unfinished(message)) = self.body.take() else {
+            unreachable!("it has been described")
+        };
+        Ok(message)
+    }
+}
+
+impl Drop for Taken {
+    fn drop(&mut self) {
+        let Some(mut body) = self.body.take() else { return };
+        if let Body::Unfinished(message) = &mut body {
+            vacate(message, &self.link);
+        }
+        self.link.put_back(self.source, Delivery { order: self.order, charge: 0, body });
+    }
+}
+
+/// Starts the message's bulk data on its way, which meets the targets of the frames in it.
+fn start(
+    message: &mut Unfinished,
+    link: &Arc<dyn AnyLink>,
+    landing: Landing,
+    targets: &mut [Target],
+) {
+    let segments = message.pending.take().map_or_else(Vec::new, |pending| pending.segments);
+    for &(index, _) in segments.iter().flat_map(|segment| &segment.frames) {
+        if let Target::Nowhere = std::mem::replace(&mut targets[index], Target::Met) {
+            message.infos[index] = Frame::default().info();
+        }
+    }
+    message.fills_buffers = landing.fills_buffers();
+    message.moving = Some(landing.start(link));
+}
+
+/// Moves frames out of a cancelled receive's buffers as soon as they have arrived, so that the owner
+/// need not wait for the next receive. If the pool is full, they stay where they are.
+fn vacate(message: &mut Unfinished, link: &Arc<dyn AnyLink>) {
+    let mut slots = Vec::new();
+    for (index, slot) in message.slots.iter_mut().enumerate() {
+        if matches!(slot, Slot::Buffer(_)) {
+            slots.push((index, std::mem::replace(slot, Slot::Absent)));
+        }
+    }
+    let filling = message.moving.is_some() && std::mem::take(&mut message.fills_buffers);
+    if slots.is_empty() && !filling {
+        return;
+    }
+    let (moving, resources) = (message.moving.take(), link.resources().clone());
+    message.moving = Some(link.engine().spawn(async move {
+        if let Some(moving) = moving {
+            slots.extend(moving.await.ok_or_else(shutdown)??);
+        }
+        for (_, slot) in &mut slots {
+            if let Slot::Buffer(buffer) = slot
+                && let kind = buffer.info().kind()
+                && let Ok(copy) = landing::copy_to_pool(&resources, slot.clone(), kind).await
+            {
+                *slot = copy;
+            }
+        }
+        Ok(slots)
+    }));
+}

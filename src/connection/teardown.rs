@@ -1,0 +1,116 @@
+//! The life of a connection's UCX endpoints: watching for their failure, timing the close, and
+//! tearing down.
+
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+
+use super::link::{AnyLink, Link, PeerSession};
+use super::workers::LocalWorker;
+use crate::error;
+use crate::progress::Endpoint;
+use crate::protocol::descriptor::bulk_tag;
+use crate::same_host::{Ledger, Lender};
+use crate::transfer::Carrier;
+use crate::ucp::Exposed;
+
+/// How long UCX gets to close an endpoint, or a peer to acknowledge our last record.
+pub(super) const TEARDOWN_STEP: Duration = Duration::from_secs(1);
+/// How long a GPU copy that a peer has already queued may take.
+const COPY_GRACE: Duration = Duration::from_secs(1);
+
+/// Device memory that was in flight when a connection ended. With CUDA IPC the peer copies by itself,
+/// whatever becomes of our requests. So it is held until the peer has closed its end, and is leaked
+/// if the teardown does not get that far.
+pub(super) type InFlight = ManuallyDrop<Vec<Exposed>>;
+
+pub(crate) struct Endpoints {
+    /// Carries the data, if the peer is on this host.
+    local: Option<(Endpoint, LocalWorker)>,
+    /// The endpoint that made the connection. Its socket reports a killed peer at once.
+    control: Endpoint,
+}
+
+impl Endpoints {
+    pub(super) fn new(control: Endpoint, local: Option<(Endpoint, LocalWorker)>) -> Self {
+        Self { local, control }
+    }
+
+    pub(super) fn control(&self) -> &Endpoint {
+        &self.control
+    }
+
+    pub(super) fn data(&self) -> &Endpoint {
+        self.local.as_ref().map_or(&self.control, |(endpoint, _)| endpoint)
+    }
+
+    /// Runs `serve` until the connection has ended, and ends it if an endpoint fails or the close
+    /// takes too long.
+    pub(super) async fn supervise<S: PeerSession>(
+        &self,
+        link: &Link<S>,
+        serve: impl Future<Output = ()>,
+    ) {
+        tokio::select! {
+            () = serve => {}
+            status = self.control.failed() => drop(link.lose(status)),
+            status = self.data().failed() => drop(link.lose(status)),
+            () = time_the_close(link) => {}
+        }
+        let reason = link.closed().await;
+        tracing::debug!(peer = %link.route().peer_addr, "{reason}");
+    }
+
+    pub(super) async fn tear_down<S: PeerSession>(self, link: &Link<S>, in_flight: InFlight) {
+        let closed = self.data().close();
+        if let Some((endpoint, worker)) = self.local {
+            drop((endpoint, self.control));
+            // Destroying the worker frees even the requests that UCX would never end.
+            worker.destroy().await;
+        } else {
+            let _ = timeout(TEARDOWN_STEP, closed).await;
+            drop(self.control);
+        }
+        if let Some(ledger) = &link.route().ledger {
+            let lender = link.resources().lender();
+            lender.close_ledger(ledger);
+            if ledger.is_being_written() {
+                tokio::spawn(release_when_quiet(ledger.clone(), lender.clone()));
+            }
+        }
+        link.session().with(|session, io| {
+            if let Some(worker) = &mut io.worker {
+                worker.discard_unexpected(bulk_tag(link.route().our_id, 0), bulk_tag(u32::MAX, 0));
+            }
+            session.ending().note_torn_down(io.later);
+        });
+        if !in_flight.is_empty() {
+            sleep(COPY_GRACE).await;
+        }
+        drop(ManuallyDrop::into_inner(in_flight));
+    }
+}
+
+async fn time_the_close<S: PeerSession>(link: &Link<S>) {
+    link.watch(|session| session.ending().is_requested().then_some(())).await;
+    let limit = link.resources().config().close_timeout;
+    sleep(limit).await;
+    link.fail(error!(
+        TimedOut,
+        "{} did not take all that was sent within {limit:?} of the close, so the connection was \
+         aborted; check that it is running and receiving, or raise `close_timeout`",
+        link.route().peer_addr
+    ));
+}
+
+/// Frees the buffers that a peer was writing to when the connection failed, once it no longer is.
+async fn release_when_quiet(ledger: Arc<Ledger>, lender: Lender) {
+    let mut pause = Duration::from_millis(1);
+    while ledger.is_being_written() {
+        sleep(pause).await;
+        pause = TEARDOWN_STEP.min(pause * 2);
+    }
+    lender.close_ledger(&ledger);
+}

@@ -1,0 +1,36 @@
+//! Keeping UCX's workers moving: their locks, the tasks that drive them, and waiting.
+
+#![forbid(unsafe_code)]
+
+mod deferred;
+mod driver;
+mod endpoint;
+mod engine;
+mod hang_up;
+mod job;
+mod listener;
+pub(crate) mod pace;
+mod session_ref;
+mod sessions;
+mod wait;
+
+pub(crate) use deferred::Deferred;
+pub(crate) use endpoint::Endpoint;
+pub(crate) use engine::{Engine, WaitMode};
+pub(crate) use hang_up::HeldHangUp;
+pub(crate) use job::Job;
+pub(crate) use listener::Listener;
+pub(crate) use session_ref::{Io, SessionRef, WaitReason, Waitable, Waiter};
+pub(crate) use sessions::Session;
+pub(crate) use wait::{WaitKey, WaitQueue};
+
+use crate::{Error, error};
+
+/// The error of an operation whose context's runtime has gone.
+pub(crate) fn shutdown() -> Error {
+    error!(
+        Shutdown,
+        "the context's driver has stopped; keep the tokio runtime that built the context running, \
+         with its I/O and time drivers enabled, or build it with `dedicated_thread(true)`"
+    )
+}

@@ -1,0 +1,81 @@
+//! Mapping the memory that a peer has lent.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use memmap2::Mmap;
+
+use super::counters::{Counters, SLOTS};
+use crate::memory::shared_file;
+use crate::protocol::{FileId, LoanId};
+
+/// A borrower keeps about this many unused slabs mapped.
+const MAPPINGS_KEPT: usize = 16;
+
+/// The receiving side of a [`Ledger`](super::Ledger).
+pub(crate) struct Borrower {
+    lender: u32,
+    counters: Arc<Counters>,
+    slabs: Vec<(FileId, Arc<Mmap>)>,
+}
+
+impl Borrower {
+    pub(crate) fn open(lender: u32, ledger: FileId) -> io::Result<Self> {
+        Ok(Self { lender, counters: Arc::new(Counters::open(lender, ledger)?), slabs: Vec::new() })
+    }
+
+    /// The lender's process and ledger.
+    pub(super) fn lender(&self) -> (u32, Arc<Counters>) {
+        (self.lender, self.counters.clone())
+    }
+
+    /// The lent bytes, in place. Dropping the last clone returns the loan.
+    pub(crate) fn view(&mut self, loan: LoanId, len: usize) -> io::Result<Bytes> {
+        let slab = self.slab(loan.slab)?;
+        let range = loan.offset..loan.offset.saturating_add(len);
+        if loan.slot as usize >= SLOTS || range.end > slab.len() {
+            return Err(io::Error::other("the loan is out of bounds"));
+        }
+        let counters = self.counters.clone();
+        Ok(Bytes::from_owner(View { slab, range, counters, slot: loan.slot }))
+    }
+
+    fn slab(&mut self, id: FileId) -> io::Result<Arc<Mmap>> {
+        if let Some((_, slab)) = self.slabs.iter().find(|(known, _)| *known == id) {
+            return Ok(slab.clone());
+        }
+        // A descriptor with a new file shows that the lender has released the old one.
+        let crowded = self.slabs.len() >= MAPPINGS_KEPT;
+        self.slabs.retain(|(known, slab)| {
+            known.descriptor != id.descriptor && (!crowded || Arc::strong_count(slab) > 1)
+        });
+        // SAFETY: the file is sealed against shrinking, and views cover only what the lender has
+        // frozen and leaves alone until the loan is returned. That much is trusted of a peer.
+        let slab = Arc::new(unsafe { Mmap::map(&shared_file::open(self.lender, id, false)?) }?);
+        self.slabs.push((id, slab.clone()));
+        Ok(slab)
+    }
+}
+
+struct View {
+    slab: Arc<Mmap>,
+    range: std::ops::Range<usize>,
+    counters: Arc<Counters>,
+    slot: u32,
+}
+
+impl AsRef<[u8]> for View {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: `Borrower::view` checked the range against the mapping.
+        unsafe {
+            std::slice::from_raw_parts(self.slab.as_ptr().add(self.range.start), self.range.len())
+        }
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        self.counters.give_back(self.slot);
+    }
+}

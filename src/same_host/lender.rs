@@ -1,0 +1,69 @@
+//! The shared pool, and the ledgers of all the peers that it lends to.
+
+use std::io;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::ledger::Ledger;
+use crate::Result;
+use crate::memory::{HostPool, PoolOptions, Reclaim};
+
+#[derive(Clone)]
+pub(crate) struct Lender {
+    pool: HostPool,
+    ledgers: Arc<Ledgers>,
+}
+
+impl Lender {
+    pub(crate) fn new(options: &PoolOptions) -> Result<Self> {
+        let ledgers = Arc::new(Ledgers::default());
+        Ok(Self { pool: HostPool::shareable(options, ledgers.clone())?, ledgers })
+    }
+
+    pub(crate) fn pool(&self) -> &HostPool {
+        &self.pool
+    }
+
+    /// Starts a record of what is lent to one peer, which may hold `cap` bytes at a time.
+    pub(crate) fn open_ledger(&self, cap: usize) -> io::Result<Arc<Ledger>> {
+        let ledger = Arc::new(Ledger::new(self.pool.arena().clone(), cap)?);
+        ORPHANS.reclaim();
+        self.ledgers.reclaim();
+        self.ledgers.0.lock().push(ledger.clone());
+        Ok(ledger)
+    }
+
+    /// Notes that the ledger's connection has gone, and forgets it unless loans are outstanding.
+    pub(crate) fn close_ledger(&self, ledger: &Ledger) {
+        ledger.end();
+        self.ledgers.reclaim();
+    }
+}
+
+/// A pool's ledgers. They outlive their connections for as long as a peer holds a view.
+#[derive(Default)]
+struct Ledgers(Mutex<Vec<Arc<Ledger>>>);
+
+/// The ledgers of pools that have gone. Their loans stay pinned, since whoever shares a lent buffer's
+/// owner could otherwise take it back and write to it.
+static ORPHANS: Ledgers = Ledgers(Mutex::new(Vec::new()));
+
+impl Reclaim for Ledgers {
+    fn reclaim(&self) {
+        // Dropped after the lock is released, since they can have any owner.
+        let (mut returned, mut released) = (Vec::new(), Vec::new());
+        self.0.lock().retain(|ledger| {
+            ledger.is_needed(Arc::strong_count(ledger) > 1, &mut returned, &mut released)
+        });
+    }
+}
+
+impl Drop for Ledgers {
+    fn drop(&mut self) {
+        if !self.0.get_mut().is_empty() {
+            ORPHANS.0.lock().append(self.0.get_mut());
+            ORPHANS.reclaim();
+        }
+    }
+}

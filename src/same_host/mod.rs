@@ -1,0 +1,15 @@
+//! What two processes on one host can do without UCX: lend memory, and copy to and from each other's.
+
+#![allow(unsafe_code)]
+
+mod borrower;
+mod counters;
+mod gate;
+mod ledger;
+mod lender;
+mod remote;
+
+pub(crate) use borrower::Borrower;
+pub(crate) use ledger::{GateGuard, Ledger, Loan};
+pub(crate) use lender::Lender;
+pub(crate) use remote::{Remote, guard_page};

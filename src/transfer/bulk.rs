@@ -1,0 +1,65 @@
+//! The bulk data of one message, from its first byte to its last.
+
+use tracing::Instrument;
+
+use super::chunks::Chunks;
+use super::direct::DirectCopy;
+use super::route::{Carrier, Direction, Moved};
+use crate::Result;
+use crate::memory::Layout;
+use crate::protocol::MemoryKind;
+use crate::protocol::descriptor::Bulk;
+
+/// A transfer that has all the memory that it will need, so that only the connection can fail it.
+pub(crate) struct Transfer {
+    direction: Direction,
+    tag: u64,
+    bytes: usize,
+    /// What is tried first.
+    direct: Option<Box<DirectCopy>>,
+    chunks: Chunks,
+}
+
+impl Transfer {
+    /// `segments` has this side's memory for each, and the kind of memory that it is sent from.
+    /// `bulk` is `None` with a Python peer, which sends each frame whole and where it lies.
+    pub(crate) fn new(
+        carrier: &dyn Carrier,
+        direction: Direction,
+        tag: u64,
+        segments: Vec<(Layout, MemoryKind)>,
+        bulk: Option<Bulk>,
+    ) -> Result<Self> {
+        let layouts = || segments.iter().map(|(layout, _)| layout);
+        let bytes = layouts().fold(0usize, |sum, layout| sum.saturating_add(layout.len()));
+        let direct = DirectCopy::new(carrier, direction, bulk, layouts())?;
+        let chunks = Chunks::new(carrier.route(), direction, tag, segments, bulk)?;
+        Ok(Self { direction, tag, bytes, direct, chunks })
+    }
+
+    /// Moves everything, in a job. The session has already counted it as sending or receiving.
+    pub(crate) async fn run(mut self, carrier: &dyn Carrier) -> Result<()> {
+        let Self { direction, bytes, .. } = self;
+        let peer = carrier.route().peer_addr;
+        let span = tracing::debug_span!("transfer", ?direction, bytes, %peer);
+        #[cfg(feature = "nvtx")]
+        let _range = nvtx::range!("ucx-comm {direction:?} {bytes} B");
+
+        // The peer cannot be told that part of a transfer has failed.
+        let moved = self.move_all(carrier).instrument(span).await;
+        let moved = moved.map_err(|error| carrier.fail(error));
+        // After a failure, the teardown ends these, and then the buffer can go back to its owner.
+        self.chunks.drain().await;
+        carrier.transferred(direction, self.tag, moved.as_ref().copied().unwrap_or_default());
+        moved.map(drop)
+    }
+
+    async fn move_all(&mut self, carrier: &dyn Carrier) -> Result<Moved> {
+        if let Some(direct) = self.direct.take()
+            && direct.run(carrier).await?
+        {
+            return Ok(Moved { direct: self.bytes, ..Moved::default() });
+        }
+        Ok(Moved { staged: self.chunks.run(carrier).await?, ..Moved::default() })
+    }
+}

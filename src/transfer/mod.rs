@@ -1,0 +1,15 @@
+//! How a frame's bytes travel: [`plan`] chooses the path, and a [`Transfer`] moves bulk data along it.
+
+#![forbid(unsafe_code)]
+
+mod bulk;
+mod chunks;
+mod direct;
+pub(crate) mod plan;
+mod route;
+mod transport;
+
+pub use transport::{Transport, Transports};
+
+pub(crate) use bulk::Transfer;
+pub(crate) use route::{Carrier, Direction, Moved, Route};
