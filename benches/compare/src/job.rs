@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -14,6 +15,8 @@ pub enum Peer {
     OursSpawned,
     Tuned,
     TunedTcp,
+    /// The same, sending every size at once.
+    EagerTcp,
     Stock,
     StockTcp,
     /// Stock UCX without peer-failure detection.
@@ -24,18 +27,20 @@ pub enum Peer {
     Tcp,
     Unix,
     Iceoryx,
+    Mpi,
     /// One copy within one process.
     Copy,
 }
 
 impl Peer {
-    pub fn label(self) -> &'static str {
+    pub const fn label(self) -> &'static str {
         match self {
             Self::Ours => "ucx-comm",
             Self::OursTcp => "ucx-comm, TCP",
             Self::OursSpawned => "ucx-comm, multi-thread",
             Self::Tuned => "tuned UCX",
             Self::TunedTcp => "tuned UCX, TCP",
+            Self::EagerTcp => "tuned UCX, TCP, no rendezvous",
             Self::Stock => "stock UCX",
             Self::StockTcp => "stock UCX, TCP",
             Self::Undetected => "UCX without detection",
@@ -45,6 +50,7 @@ impl Peer {
             Self::Tcp => "tokio TCP",
             Self::Unix => "tokio Unix socket",
             Self::Iceoryx => "iceoryx2",
+            Self::Mpi => "Open MPI on UCX",
             Self::Copy => "one copy",
         }
     }
@@ -69,25 +75,51 @@ pub struct Work {
     pub idle_connections: usize,
     /// How many processes the leader talks to.
     pub followers: usize,
+    /// The time from one timed operation to the next, or for a trickle the period.
+    pub pause: Duration,
+    /// The bytes in a transfer that repeats in the background, on the same connection.
+    pub bulk: usize,
+    pub cores: Cores,
+    /// Each process's limit on descriptors, if lower than the machine's.
+    pub open_files: Option<u64>,
 }
 
 impl Work {
     pub fn new(pattern: Pattern, memory: Memory, count: usize, size: usize) -> Self {
-        let (odd, touch, timer) = (false, false, false);
-        Self { pattern, memory, size, count, odd, touch, timer, idle_connections: 0, followers: 1 }
+        Self {
+            pattern,
+            memory,
+            size,
+            count,
+            odd: false,
+            touch: false,
+            timer: false,
+            idle_connections: 0,
+            followers: 1,
+            pause: Duration::ZERO,
+            bulk: 0,
+            cores: Cores::Pinned,
+            open_files: None,
+        }
     }
 
-    /// The bytes that one transfer carries.
+    /// The bytes that one transfer carries. In a mesh or a store, a transfer is the whole team's.
     pub fn bytes(&self) -> usize {
-        self.pieces().iter().map(|piece| piece.source.len()).sum()
+        match self.pattern.shape() {
+            Shape::Star => self.pieces().iter().map(|piece| piece.source.len()).sum(),
+            Shape::Mesh => (self.followers + 1) * self.followers * self.size,
+            Shape::Store => self.followers * self.count * self.size,
+        }
     }
 
     /// How many transfers make an iteration.
     pub fn transfers(&self) -> usize {
         match self.pattern {
-            Pattern::Stream => self.count,
+            Pattern::Stream | Pattern::ByteStream => self.count,
             Pattern::Idle | Pattern::FanIn | Pattern::FanOut => 1,
             Pattern::Echo | Pattern::Message | Pattern::Pages => 2,
+            Pattern::AllToAll | Pattern::Blocks => 1,
+            Pattern::Trickle | Pattern::RoundTrip | Pattern::Connect => 1,
         }
     }
 
@@ -110,7 +142,8 @@ impl Work {
             }
             _ => piece(2 * i * size, 2 * i * size, size),
         });
-        pieces.take(if self.pattern == Pattern::Stream { 1 } else { count }).collect()
+        let listed = matches!(self.pattern, Pattern::Message | Pattern::Pages);
+        pieces.take(if listed { count } else { 1 }).collect()
     }
 }
 
@@ -136,6 +169,58 @@ pub enum Pattern {
     FanOut,
     /// Nothing is sent.
     Idle,
+    /// Many writes to a stream of bytes, and one byte back.
+    ByteStream,
+    /// One buffer goes to the follower at each tick of a timer.
+    Trickle,
+    /// An echo that is timed by itself, after a pause.
+    RoundTrip,
+    /// The follower makes a connection, uses it once, and closes it.
+    Connect,
+    /// Every process sends a buffer to every other, and receives one from each.
+    AllToAll,
+    /// Every follower asks the leader for scattered blocks, and waits for them.
+    Blocks,
+}
+
+impl Pattern {
+    pub fn shape(self) -> Shape {
+        match self {
+            Self::AllToAll => Shape::Mesh,
+            Self::Blocks => Shape::Store,
+            _ => Shape::Star,
+        }
+    }
+
+    /// Whether iterations come in bursts, so that the median would hide where the time goes.
+    pub fn is_uneven(self) -> bool {
+        matches!(
+            self,
+            Self::Trickle | Self::RoundTrip | Self::Connect | Self::AllToAll | Self::Blocks
+        )
+    }
+}
+
+/// Who is connected to whom.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Shape {
+    /// Each follower to the leader.
+    Star,
+    /// The same, with a leader that has a thread for each follower.
+    Store,
+    /// Everyone to everyone.
+    Mesh,
+}
+
+/// Where a team's processes run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Cores {
+    /// Each measuring thread on a core of its own, once connected.
+    Pinned,
+    /// Wherever the kernel puts them.
+    All,
+    /// On the first two cores from their start, as under `taskset`.
+    Two,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -180,6 +265,36 @@ pub enum Metric {
     DeviceGrowth,
     /// What the slowest sender delivers, as a fraction of the mean.
     Fairness,
+    /// Seconds of CPU time for one iteration, in all the processes together.
+    CpuTime,
+    /// Seconds for an operation that is timed by itself.
+    Median,
+    Percentile99,
+    Percentile999,
+    /// Seconds for one of the transfers in the background.
+    BulkTime,
+    /// The fraction of links that use shared memory.
+    SharedLinks,
+    /// Bytes of memory for one end of a link, once connected.
+    NewLinkMemory,
+    /// The same after the work, without the work's own buffers.
+    LinkMemory,
+    /// Descriptors for one end of a link.
+    LinkDescriptors,
+}
+
+impl Metric {
+    /// Makes the team's figure from its members'.
+    pub fn combine(self, values: &[f64]) -> f64 {
+        let sum = values.iter().sum();
+        match self {
+            Self::CpuTime => sum,
+            Self::SharedLinks | Self::NewLinkMemory | Self::LinkMemory | Self::LinkDescriptors => {
+                sum / values.len() as f64
+            }
+            _ => values.iter().copied().fold(f64::MIN, f64::max),
+        }
+    }
 }
 
 /// The figures of one run or one turn.

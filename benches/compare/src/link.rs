@@ -3,7 +3,7 @@
 //! | The coordinator sends | The member answers |
 //! |---|---|
 //! | nothing yet | its address |
-//! | the other side's address | an empty `Outcome`, once connected |
+//! | the other side's address, or in a mesh everyone's | an empty `Outcome`, once connected |
 //! | an [`Order`] | an empty `Lap`, once its buffers are ready |
 //! | a [`Run`], any number of times | a [`Lap`] |
 //! | `null` | an `Outcome`, once it has checked what it received |
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-use crate::job::{Outcome, Peer, Piece, Work};
+use crate::job::{Cores, Outcome, Peer, Piece, Shape, Work};
 
 /// The exit status of a member whose library is not installed.
 pub const ABSENT: i32 = 77;
@@ -49,10 +49,15 @@ impl Link {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Role {
     pub peer: Peer,
+    pub shape: Shape,
+    /// The leader has rank 0.
+    pub rank: usize,
     pub leads: bool,
     pub followers: usize,
     pub gpu: bool,
+    pub placement: Cores,
     pub cores: Vec<usize>,
+    pub open_files: Option<u64>,
 }
 
 /// The work, with its layout spelled out for members that are not written in Rust.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use ucx_comm::cudarc::driver::result::device;
 use ucx_comm::{Context, Scope, SetBy};
 
-use crate::job::Peer;
+use crate::job::{Cores, Peer};
 
 type Settings = BTreeMap<String, String>;
 
@@ -77,7 +77,7 @@ impl Machine {
     pub fn environment(&self, peer: Peer, gpu: bool) -> Settings {
         let mut settings = match peer {
             Peer::Tuned => self.shared_memory_settings.clone(),
-            Peer::TunedTcp => self.network_settings.clone(),
+            Peer::TunedTcp | Peer::EagerTcp => self.network_settings.clone(),
             // ucxx has one context, which must both listen on TCP and use shared memory.
             Peer::UcxxTuned => {
                 let both = self.network_settings.iter().chain(&self.shared_memory_settings);
@@ -87,15 +87,26 @@ impl Machine {
             }
             _ => Settings::new(),
         };
-        if matches!(peer, Peer::OursTcp | Peer::TunedTcp | Peer::StockTcp) {
+        if matches!(peer, Peer::OursTcp | Peer::TunedTcp | Peer::EagerTcp | Peer::StockTcp) {
             settings.insert("UCX_TLS".into(), if gpu { "tcp,cuda_copy" } else { "tcp" }.into());
+        }
+        if peer == Peer::EagerTcp {
+            settings.insert("UCX_RNDV_THRESH".into(), "inf".into());
         }
         settings.extend(loopback());
         settings
     }
 
+    pub fn cores_for(&self, placement: Cores, peer: Peer, member: usize) -> Vec<usize> {
+        match placement {
+            Cores::Pinned => self.own_cores(peer, member),
+            Cores::All => self.cores.clone(),
+            Cores::Two => self.cores[..2].to_vec(),
+        }
+    }
+
     /// The leader has the first core to itself, and the followers share out the rest.
-    pub fn cores_for(&self, peer: Peer, member: usize) -> Vec<usize> {
+    fn own_cores(&self, peer: Peer, member: usize) -> Vec<usize> {
         if peer == Peer::OursSpawned {
             return self.cores.iter().copied().skip(member).step_by(2).take(2).collect();
         }

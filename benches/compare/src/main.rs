@@ -1,13 +1,14 @@
 //! Measures `ucx-comm` beside its peers. `docs/performance.md` describes the method.
 //!
 //! This process only coordinates. Every transfer runs in processes that it starts: copies of this
-//! program given `--member`, or Python.
+//! program given `--member`, Python, or `mpirun`.
 
 mod cuda;
 mod job;
 mod link;
 mod machine;
 mod member;
+mod mpi;
 mod payload;
 mod peers;
 mod plan;
@@ -87,7 +88,7 @@ fn dispatch(mut options: Options) -> Result<()> {
     }
     let rows = select(&options)?;
     if options.list {
-        rows.iter().for_each(|row| println!("{:18} {}", row.name, row.title));
+        rows.iter().for_each(|row| println!("{:26} {}", row.name, row.title));
         return Ok(());
     }
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run(rows, options))
@@ -103,7 +104,7 @@ fn select(options: &Options) -> Result<Vec<Row>> {
     }
     rows.retain(|row| {
         let chosen = options.only.iter().any(|prefix| row.name.starts_with(prefix));
-        let named = options.only.iter().any(|prefix| row.name == prefix);
+        let named = options.only.contains(&row.name);
         named || (chosen || options.only.is_empty()) && !(options.quick && row.is_sweep())
     });
     Ok(rows)
@@ -116,14 +117,14 @@ async fn run(rows: Vec<Row>, options: Options) -> Result<()> {
     let turn = Duration::from_millis(options.millis.into());
     let mut report = Report::new(&machine, options.rounds, turn);
     let mut runner = Runner::new(&machine, &options, turn);
-    for row in rows {
+    for (index, row) in rows.iter().enumerate() {
         let start = Instant::now();
-        let samples = runner.measure(&row).await;
-        eprintln!("{:18} {:5.1} s", row.name, start.elapsed().as_secs_f64());
-        report.add(&row, samples);
+        let samples = runner.measure(row).await;
+        runner.keep_teams_for(&rows[index + 1..]).await;
+        eprintln!("{:26} {:5.1} s", row.name, start.elapsed().as_secs_f64());
+        report.add(row, samples);
         report.save(&options.out)?;
     }
-    runner.finish().await;
     println!("{}", report.markdown());
     eprintln!("Saved in {}", options.out.display());
     Ok(())

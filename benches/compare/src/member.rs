@@ -1,7 +1,7 @@
 //! One process of a team: it follows the coordinator's orders and times its own iterations.
 
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{io, mem};
 
 use anyhow::{Context as _, Result};
@@ -24,6 +24,8 @@ pub struct Member {
     left_in_batch: usize,
     /// When each batch of this run began, and when the last one ended.
     marks: Vec<Instant>,
+    /// Seconds for each operation of this run that was timed by itself.
+    timings: Vec<f64>,
     meter: Option<Meter>,
 }
 
@@ -39,12 +41,19 @@ impl Member {
             run: Run::default(),
             left_in_batch: 0,
             marks: Vec::new(),
+            timings: Vec::new(),
             meter: None,
         })
     }
 
     /// A follower gets the leader's address, and the leader the last follower's.
     pub async fn swap_addresses(&mut self, ours: impl AsRef<[u8]>) -> Result<Vec<u8>> {
+        self.link.send(&ours.as_ref()).await?;
+        self.link.recv().await?.context("the coordinator has gone")
+    }
+
+    /// Gives every member's address in a mesh, by rank.
+    pub async fn gather_addresses(&mut self, ours: impl AsRef<[u8]>) -> Result<Vec<Vec<u8>>> {
         self.link.send(&ours.as_ref()).await?;
         self.link.recv().await?.context("the coordinator has gone")
     }
@@ -85,6 +94,11 @@ impl Member {
     /// Whether this iteration is in the first batch of a run.
     pub fn starts_run(&self) -> bool {
         self.marks.len() == 1
+    }
+
+    /// Notes the time of the part of this iteration that counts.
+    pub fn record(&mut self, time: Duration) {
+        self.timings.push(time.as_secs_f64());
     }
 
     #[inline]
@@ -131,6 +145,17 @@ impl Member {
         let mut usage = meter.stop(self.run.batches * self.run.batch);
         if let Some(before) = self.free_on_device {
             usage.figures.insert(Metric::DeviceGrowth, (before - cuda::free_memory()?).max(0.0));
+        }
+        if !self.timings.is_empty() {
+            let ranks = [
+                (Metric::Median, 0.5),
+                (Metric::Percentile99, 0.99),
+                (Metric::Percentile999, 0.999),
+            ];
+            usage
+                .figures
+                .extend(ranks.map(|(metric, at)| (metric, quantile(&mut self.timings, at))));
+            self.timings.clear();
         }
         let mut times: Vec<_> =
             self.marks.windows(2).map(|m| (m[1] - m[0]).as_secs_f64()).collect();

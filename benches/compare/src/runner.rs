@@ -12,6 +12,7 @@ use tokio::process::Command;
 use crate::Options;
 use crate::job::{Metric, Outcome, Peer, Work};
 use crate::machine::{Machine, loopback};
+use crate::mpi;
 use crate::plan::{Job, Row};
 use crate::team::{Absent, Lineup, Team, spawn_bound};
 
@@ -65,15 +66,16 @@ impl<'a> Runner<'a> {
 
         let turn = self.turn.mul_f64(row.pace);
         let allowance = self.turn * self.options.rounds * OVERRUN;
-        for _ in 0..if row.once { 1 } else { self.options.rounds } {
+        let rounds = if row.once { 1 } else { self.options.rounds };
+        for _ in 0..rounds {
             for (job, samples, spent) in &mut jobs {
                 let Ok(outcomes) = samples else { continue };
-                if *spent > allowance {
+                if *spent > allowance || outcomes.len() >= rounds as usize {
                     continue;
                 }
                 let start = Instant::now();
-                match self.take_turn(*job, turn).await {
-                    Ok(outcome) => outcomes.push(outcome),
+                match self.take_turn(*job, turn, rounds).await {
+                    Ok(more) => outcomes.extend(more),
                     Err(missing) => *samples = Err(missing),
                 }
                 *spent += start.elapsed();
@@ -83,15 +85,16 @@ impl<'a> Runner<'a> {
         row.cells.iter().filter_map(|cell| samples(cell.job)).collect()
     }
 
-    pub async fn finish(self) {
-        join_all(self.teams.into_values().flatten().map(Team::dismiss)).await;
+    /// Dismisses the other teams, whose memory and timers would disturb the rows to come.
+    pub async fn keep_teams_for(&mut self, rows: &[Row]) {
+        let needed: Vec<_> = rows.iter().flat_map(warm_lineups).collect();
+        let unneeded = self.teams.extract_if(|lineup, _| !needed.contains(lineup));
+        join_all(unneeded.flat_map(|(_, team)| team).map(Team::dismiss)).await;
     }
 
     async fn start_teams(&mut self, row: &Row) {
         let mut lineups = Vec::new();
-        for cell in &row.cells {
-            let Job::Warm(peer, work) = cell.job else { continue };
-            let lineup = Lineup::new(peer, &work);
+        for lineup in warm_lineups(row) {
             if !self.teams.contains_key(&lineup) && !lineups.contains(&lineup) {
                 lineups.push(lineup);
             }
@@ -100,16 +103,18 @@ impl<'a> Runner<'a> {
         self.teams.extend(lineups.into_iter().zip(teams));
     }
 
-    async fn take_turn(&mut self, job: Job, turn: Duration) -> Result<Outcome, Missing> {
+    /// Open MPI takes all its turns at once, since it is slow to start and never sleeps.
+    async fn take_turn(&mut self, job: Job, turn: Duration, rounds: u32) -> Samples {
         match job {
-            Job::Warm(peer, work) => self.reuse_team(peer, work, turn).await,
+            Job::Warm(peer, work) => Ok(vec![self.reuse_team(peer, work, turn).await?]),
             Job::Fresh(peer, work) => {
                 let mut team = self.start(Lineup::new(peer, &work)).await?;
                 let outcome = team.measure(work, turn).await?;
                 team.dismiss().await;
-                Ok(outcome)
+                Ok(vec![outcome])
             }
-            Job::Example(name) => Ok(self.run_example(name).await?),
+            Job::Mpi(work) => Ok(mpi::all_to_all(&work, self.machine, turn, rounds).await?),
+            Job::Example(name) => Ok(vec![self.run_example(name).await?]),
         }
     }
 
@@ -160,4 +165,11 @@ impl<'a> Runner<'a> {
         ];
         Ok(Outcome { figures: figures.into(), path: None, bytes: Some(printed.bytes) })
     }
+}
+
+fn warm_lineups(row: &Row) -> impl Iterator<Item = Lineup> {
+    row.cells.iter().filter_map(|cell| match cell.job {
+        Job::Warm(peer, work) => Some(Lineup::new(peer, &work)),
+        _ => None,
+    })
 }

@@ -1,5 +1,6 @@
 //! The processes of one contender: a leader, which keeps the time, and its followers.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::fd::OwnedFd;
@@ -7,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, anyhow};
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -15,7 +16,7 @@ use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
 use crate::Options;
-use crate::job::{Metric, Outcome, Peer, Work};
+use crate::job::{Cores, Metric, Outcome, Peer, Shape, Work};
 use crate::link::{ABSENT, Lap, Link, Order, Role, Run};
 use crate::machine::Machine;
 
@@ -25,6 +26,9 @@ const PATIENCE: Duration = Duration::from_secs(20);
 /// How long it should take a member to load its libraries, or to connect.
 const START: Duration = Duration::from_secs(10);
 
+/// The same for each member of a team so large that its members wait for one another.
+const START_EACH: Duration = Duration::from_millis(400);
+
 /// Iterations are timed in batches this long, so that reading the clock adds under 1%.
 const BATCH_SECONDS: f64 = 10e-6;
 
@@ -32,14 +36,18 @@ const BATCH_SECONDS: f64 = 10e-6;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Lineup {
     peer: Peer,
+    shape: Shape,
     followers: usize,
     gpu: bool,
+    placement: Cores,
+    open_files: Option<u64>,
 }
 
 impl Lineup {
     pub fn new(peer: Peer, work: &Work) -> Self {
         let followers = if peer == Peer::Copy { 0 } else { work.followers };
-        Self { peer, followers, gpu: work.memory.is_device() }
+        let (shape, gpu) = (work.pattern.shape(), work.memory.is_device());
+        Self { peer, shape, followers, gpu, placement: work.cores, open_files: work.open_files }
     }
 }
 
@@ -50,21 +58,24 @@ pub struct Team {
 
 impl Team {
     pub async fn start(lineup: Lineup, machine: &Machine, options: &Options) -> Result<Self> {
-        let Lineup { peer, followers, gpu } = lineup;
-        let members = (0..=followers).map(|index| {
-            let cores = machine.cores_for(peer, index);
-            Process::spawn(
-                &Role { peer, leads: index == 0, followers, gpu, cores },
-                machine,
-                options,
-            )
+        let Lineup { peer, shape, followers, gpu, placement, open_files } = lineup;
+        let members = (0..=followers).map(|rank| {
+            let (leads, cores) = (rank == 0, machine.cores_for(placement, peer, rank));
+            let role =
+                Role { peer, shape, rank, leads, followers, gpu, placement, cores, open_files };
+            Process::spawn(&role, machine, options)
         });
         let mut team = Self { members: members.collect::<Result<_>>()? };
-        let addresses: Vec<Vec<u8>> = team.answers(START).await.context("while starting")?;
+        let expected = START.max(START_EACH * team.members.len() as u32);
+        let addresses: Vec<Vec<u8>> = team.answers(expected).await.context("while starting")?;
         for (index, member) in team.members.iter_mut().enumerate() {
-            member.send(&addresses[if index == 0 { followers } else { 0 }]).await?;
+            if shape == Shape::Mesh {
+                member.send(&addresses).await?;
+            } else {
+                member.send(&addresses[if index == 0 { followers } else { 0 }]).await?;
+            }
         }
-        team.answers::<Outcome>(START).await.context("while connecting")?;
+        team.answers::<Outcome>(expected).await.context("while connecting")?;
         Ok(team)
     }
 
@@ -73,41 +84,45 @@ impl Team {
         let order = Order { work, region: work.region(), pieces: work.pieces() };
         self.ask::<Lap>(&order, turn).await?;
 
-        let plan = |seconds: f64, lap: &Lap| {
-            let batch = (BATCH_SECONDS / lap.median).ceil().min(1000.0);
-            let batches = (seconds / (batch * lap.median.max(1e-9))).ceil();
+        let plan = |seconds: f64, timing: &Timing| {
+            let batch = (BATCH_SECONDS / timing.iteration).ceil().min(1000.0);
+            let batches = (seconds / (batch * timing.iteration.max(1e-9))).ceil();
             Run { batches: batches as usize, batch: batch as usize }
         };
         let quarter = turn.as_secs_f64() / 4.0;
-        let mut laps: Vec<Lap> = self.ask(&Run { batches: 1, batch: 1 }, turn).await?;
+        let mut timing = self.run(&work, Run { batches: 1, batch: 1 }, turn).await?;
         // A first iteration may be slow for once only, so it counts only if it is very slow.
         let start = Instant::now();
-        while start.elapsed() < turn / 4 && laps[0].elapsed < 4.0 * quarter {
-            laps = self.ask(&plan(quarter / 4.0, &laps[0]), turn).await?;
+        while start.elapsed() < turn / 4 && timing.elapsed < 4.0 * quarter {
+            timing = self.run(&work, plan(quarter / 4.0, &timing), turn).await?;
         }
-        laps = self.ask(&plan(3.0 * quarter, &laps[0]), turn).await?;
+        timing = self.run(&work, plan(3.0 * quarter, &timing), turn).await?;
         let endings: Vec<Outcome> = self.ask(&None::<Run>, turn).await?;
 
         let alone = self.members.len() == 1;
-        let time = laps[0].median / if alone { 1.0 } else { work.transfers() as f64 };
-        let mut outcome = Outcome { bytes: Some(work.bytes()), ..Outcome::default() };
-        for part in laps.into_iter().map(|lap| lap.usage).chain(endings) {
-            outcome.path = outcome.path.or(part.path);
-            for (metric, value) in part.figures {
-                let worst = outcome.figures.entry(metric).or_insert(value);
-                *worst = worst.max(value);
-            }
-        }
+        let time = timing.iteration / if alone { 1.0 } else { work.transfers() as f64 };
+        let mut outcome = combine(timing.usage.into_iter().chain(endings));
+        outcome.bytes = Some(work.bytes());
         outcome.figures.entry(Metric::Time).or_insert(time);
         Ok(outcome)
     }
 
     /// Lets the members clean up after themselves. Dropping a team kills them.
     pub async fn dismiss(self) {
-        let children: Vec<_> = self.members.into_iter().map(|member| member.child).collect();
-        for mut child in children {
-            let _ = timeout(Duration::from_secs(2), child.wait()).await;
-        }
+        let mut children: Vec<_> = self.members.into_iter().map(|member| member.child).collect();
+        let _ =
+            timeout(Duration::from_secs(4), join_all(children.iter_mut().map(Child::wait))).await;
+    }
+
+    async fn run(&mut self, work: &Work, run: Run, turn: Duration) -> Result<Timing> {
+        let laps: Vec<Lap> = self.ask(&run, turn).await?;
+        let (elapsed, iteration) = if work.pattern.is_uneven() {
+            let slowest = laps.iter().map(|lap| lap.elapsed).fold(0.0, f64::max);
+            (slowest, slowest / (run.batches * run.batch) as f64)
+        } else {
+            (laps[0].elapsed, laps[0].median)
+        };
+        Ok(Timing { elapsed, iteration, usage: laps.into_iter().map(|lap| lap.usage).collect() })
     }
 
     /// The leader hears last, so that it does not time a follower's waking.
@@ -127,6 +142,27 @@ impl Team {
         let answers = try_join_all(self.members.iter_mut().map(Process::recv));
         timeout(limit, answers).await.map_err(|_| anyhow!("no answer in {limit:.0?}"))?
     }
+}
+
+/// One run of a whole team.
+struct Timing {
+    /// Seconds for all of it.
+    elapsed: f64,
+    /// Seconds for one iteration.
+    iteration: f64,
+    usage: Vec<Outcome>,
+}
+
+fn combine(parts: impl Iterator<Item = Outcome>) -> Outcome {
+    let (mut path, mut values) = (None, BTreeMap::<Metric, Vec<f64>>::new());
+    for part in parts {
+        path = path.or(part.path);
+        for (metric, value) in part.figures {
+            values.entry(metric).or_default().push(value);
+        }
+    }
+    let figures = values.into_iter().map(|(metric, values)| (metric, metric.combine(&values)));
+    Outcome { figures: figures.collect(), path, bytes: None }
 }
 
 struct Process {

@@ -34,8 +34,12 @@ impl Meter {
 
     pub fn stop(self, iterations: usize) -> Outcome {
         let allocations = (ALLOCATIONS.load(Relaxed) - self.allocations) as f64 / iterations as f64;
-        let cpu = (cpu_seconds() - self.cpu) / self.start.elapsed().as_secs_f64();
-        let figures = [(Metric::Allocations, allocations), (Metric::Cpu, cpu)];
+        let cpu = cpu_seconds() - self.cpu;
+        let figures = [
+            (Metric::Allocations, allocations),
+            (Metric::Cpu, cpu / self.start.elapsed().as_secs_f64()),
+            (Metric::CpuTime, cpu / iterations as f64),
+        ];
         let lateness = self.ticker.map(|ticker| (Metric::Lateness, ticker.stop(self.start)));
         Outcome { figures: figures.into_iter().chain(lateness).collect(), ..Outcome::default() }
     }
@@ -96,6 +100,26 @@ pub fn resident() -> Result<f64> {
     let statm = std::fs::read_to_string("/proc/self/statm")?;
     let pages: f64 = statm.split(' ').nth(1).context("/proc/self/statm is too short")?.parse()?;
     Ok(pages * rustix::param::page_size() as f64)
+}
+
+/// The bytes of data that this process has in memory, with a shared page divided among its users.
+pub fn memory_share() -> Result<f64> {
+    let total = |file, fields: &[&str]| {
+        let text = std::fs::read_to_string(file).ok()?;
+        let sizes = text.lines().filter_map(|line| {
+            let size = fields.iter().find_map(|field| line.strip_prefix(field))?;
+            size.trim_end_matches("kB").trim().parse::<f64>().ok()
+        });
+        sizes.reduce(|sum, size| sum + size).map(|kib| kib * 1024.0)
+    };
+    // Older kernels cannot leave out code, whose share changes as other processes start.
+    total("/proc/self/smaps_rollup", &["Pss_Anon:", "Pss_Shmem:"])
+        .or_else(|| total("/proc/self/smaps", &["Pss:"]))
+        .context("/proc/self/smaps gives no sizes")
+}
+
+pub fn descriptors() -> Result<f64> {
+    Ok(std::fs::read_dir("/proc/self/fd")?.count() as f64)
 }
 
 /// The most that [`resident`] has ever been.

@@ -1,9 +1,13 @@
 //! The contenders' own loops, each run by a member of a team.
 
+mod all_to_all;
+mod blocks;
+mod byte_stream;
 mod copy;
 #[cfg(feature = "iceoryx2")]
 mod iceoryx;
 mod ours;
+mod paced;
 mod regions;
 mod sockets;
 mod ucx;
@@ -12,13 +16,16 @@ use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::Builder;
 
-use crate::job::Peer;
+use crate::job::{Cores, Peer, Shape};
 use crate::link::{ABSENT, Role};
 use crate::member::{Member, pin};
 
 pub fn serve(role: Role) -> Result<()> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
+    let maximum = role.open_files.or(getrlimit(Resource::Nofile).maximum);
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    if role.placement != Cores::Pinned {
+        pin(&role.cores)?;
+    }
 
     if role.peer == Peer::OursSpawned {
         pin(&role.cores)?;
@@ -26,14 +33,34 @@ pub fn serve(role: Role) -> Result<()> {
         let task = runtime.spawn(async { ours::serve(Member::new(role)?).await });
         return runtime.block_on(task)?;
     }
-    Builder::new_current_thread().enable_all().build()?.block_on(async {
+    let runtime = if role.shape == Shape::Store && role.leads {
+        Builder::new_multi_thread().worker_threads(role.followers).enable_all().build()?
+    } else {
+        Builder::new_current_thread().enable_all().build()?
+    };
+    runtime.block_on(async {
         let member = Member::new(role)?;
         match member.role.peer {
-            Peer::Ours | Peer::OursTcp => ours::serve(member).await,
-            Peer::Tuned | Peer::TunedTcp | Peer::Stock | Peer::StockTcp | Peer::Undetected => {
-                ucx::serve(member).await
-            }
-            Peer::Tcp => sockets::serve_tcp(member).await,
+            Peer::Ours | Peer::OursTcp => match member.role.shape {
+                Shape::Star => ours::serve(member).await,
+                Shape::Store => ours::store::serve(member).await,
+                Shape::Mesh => ours::mesh::serve(member).await,
+            },
+            Peer::Tuned
+            | Peer::TunedTcp
+            | Peer::EagerTcp
+            | Peer::Stock
+            | Peer::StockTcp
+            | Peer::Undetected => match member.role.shape {
+                Shape::Star => ucx::serve(member).await,
+                Shape::Store => ucx::store::serve(member).await,
+                Shape::Mesh => ucx::mesh::serve(member).await,
+            },
+            Peer::Tcp => match member.role.shape {
+                Shape::Star => sockets::serve_tcp(member).await,
+                Shape::Store => sockets::store::serve(member).await,
+                Shape::Mesh => sockets::mesh::serve(member).await,
+            },
             Peer::Unix => sockets::serve_unix(member).await,
             Peer::Copy => copy::serve(member).await,
             #[cfg(feature = "iceoryx2")]

@@ -1,7 +1,7 @@
 //! The rows that need no GPU.
 
 use super::Job::{Example, Fresh, Warm};
-use super::Rule::{AtLeast, AtMost, Speed, Within, WithinOr};
+use super::Rule::{AtLeast, AtMost, Speed, SpeedOfFastest, Within, WithinOr};
 use super::{GB, GIB, KIB, MB, MIB, Row, echo, message};
 use crate::job::Memory::{Host, HostPool, Shared};
 use crate::job::Peer::*;
@@ -36,7 +36,10 @@ pub fn speed() -> Vec<Row> {
             .target(Speed(2.0, Tuned.label())),
         Row::new("host-stream", "Host, a one-way stream of 8 B, per message")
             .peers(&[Ours, Tuned], stream())
-            .target(Speed(0.6, Tuned.label())),
+            .target(Speed(0.7, Tuned.label())),
+        Row::new("byte-stream", "`ByteStream`, 1 MiB writes, per write")
+            .peers(&[Ours, Unix, Tcp], Work::new(Pattern::ByteStream, Host, 16, MIB))
+            .target(Speed(1.5, Unix.label())),
         Row::new("host-tcp", "TCP only, 10 MB")
             .peers(&[OursTcp, TunedTcp, StockTcp, Tcp], echo(Host, 10 * MB))
             .target(Speed(2.0, StockTcp.label())),
@@ -59,6 +62,24 @@ pub fn speed() -> Vec<Row> {
             &[8, 512, 4 * KIB, 16 * KIB, 64 * KIB, MIB, 16 * MIB],
         ),
     ]
+}
+
+/// Stock UCX is left out: with detection on it uses TCP, and is never the fastest.
+pub fn ping_pong() -> Vec<Row> {
+    const RAW: &[&str] = &[Tuned.label(), Undetected.label()];
+    let row = |(count, unit, bytes): (usize, &str, usize)| {
+        let name = format!("ping-pong-{count}{}", unit.to_lowercase());
+        Row::new(name, format!("Ping-pong, {count} {unit}"))
+            .peers(&[Ours, Tuned, Undetected], echo(Host, count * bytes))
+            .target(SpeedOfFastest(0.8, RAW))
+            .pace(0.3)
+    };
+    let sizes = [(512, "B", 1)]
+        .into_iter()
+        .chain([1, 2, 4, 8, 16, 32, 64, 128, 256, 512].map(|count| (count, "KiB", KIB)))
+        .chain([1, 2, 4, 16].map(|count| (count, "MiB", MIB)))
+        .chain([(100, "MB", MB), (1, "GB", GB)]);
+    sizes.map(row).collect()
 }
 
 pub fn costs() -> Vec<Row> {
@@ -102,8 +123,8 @@ pub fn loans() -> Vec<Row> {
         Row::new(name, title)
             .peers(&[Ours, Iceoryx], echo(Shared, size))
             .time("ucx-comm at 8 B", Ours, echo(Host, 8))
-            .target(Within(2.0, "ucx-comm at 8 B"))
-            .target(Within(2.0, Iceoryx.label()))
+            .target(Within(2.5, "ucx-comm at 8 B"))
+            .target(Within(1.0, Iceoryx.label()))
     };
     vec![
         delivery("lend-10mb", "Loan, delivery of 10 MB", 10 * MB)

@@ -2,6 +2,8 @@
 
 mod gpu;
 mod host;
+mod latency;
+mod programs;
 
 use crate::job::{Memory, Metric, Pattern, Peer, Work};
 use crate::machine::Machine;
@@ -13,15 +15,27 @@ const MB: usize = 1_000_000;
 const GB: usize = 1_000_000_000;
 
 pub fn rows() -> Vec<Row> {
-    [host::speed(), host::costs(), host::loans(), host::examples(), gpu::speed(), gpu::costs()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        host::speed(),
+        host::ping_pong(),
+        host::costs(),
+        host::loans(),
+        latency::rows(),
+        programs::all_to_all(),
+        programs::blocks(),
+        programs::trickle(),
+        host::examples(),
+        gpu::speed(),
+        gpu::costs(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 pub struct Row {
-    pub name: &'static str,
-    pub title: &'static str,
+    pub name: String,
+    pub title: String,
     pub cells: Vec<Cell>,
     pub targets: Vec<Target>,
     /// How long a turn is, as a multiple of the usual.
@@ -32,7 +46,8 @@ pub struct Row {
 }
 
 impl Row {
-    fn new(name: &'static str, title: &'static str) -> Self {
+    fn new(name: impl Into<String>, title: impl Into<String>) -> Self {
+        let (name, title) = (name.into(), title.into());
         let (cells, targets) = (Vec::new(), Vec::new());
         Self { name, title, cells, targets, pace: 1.0, once: false, least_cores: 2 }
     }
@@ -108,6 +123,8 @@ pub enum Job {
     Warm(Peer, Work),
     /// In new processes, for work that needs a clean state or leaves an unclean one.
     Fresh(Peer, Work),
+    /// In a C program that `mpirun` starts.
+    Mpi(Work),
     /// One of the repository's examples, which times itself and its baseline.
     Example(&'static str),
 }
@@ -115,7 +132,7 @@ pub enum Job {
 impl Job {
     pub fn work(&self) -> Option<&Work> {
         match self {
-            Self::Warm(_, work) | Self::Fresh(_, work) => Some(work),
+            Self::Warm(_, work) | Self::Fresh(_, work) | Self::Mpi(work) => Some(work),
             Self::Example(_) => None,
         }
     }
@@ -135,17 +152,20 @@ pub enum Rule {
     WithinOr(f64, f64, &'static str),
     /// At least this multiple of the other's speed.
     Speed(f64, &'static str),
+    /// The same against the fastest of several.
+    SpeedOfFastest(f64, &'static [&'static str]),
     AtMost(f64),
     AtLeast(f64),
 }
 
 impl Rule {
-    pub fn other(self) -> Option<&'static str> {
+    pub fn others(&self) -> &[&'static str] {
         match self {
             Self::Within(_, other) | Self::WithinOr(_, _, other) | Self::Speed(_, other) => {
-                Some(other)
+                std::slice::from_ref(other)
             }
-            Self::AtMost(_) | Self::AtLeast(_) => None,
+            Self::SpeedOfFastest(_, others) => others,
+            Self::AtMost(_) | Self::AtLeast(_) => &[],
         }
     }
 }
@@ -165,8 +185,7 @@ mod tests {
     #[test]
     fn every_target_names_cells_of_its_row() {
         for row in rows() {
-            for label in row.targets.iter().flat_map(|t| t.rule.other().into_iter().chain([t.cell]))
-            {
+            for &label in row.targets.iter().flat_map(|t| t.rule.others().iter().chain([&t.cell])) {
                 let matches = row.cells.iter().filter(|cell| cell.label == label).count();
                 assert_eq!(matches, 1, "{label:?} in {}", row.name);
             }

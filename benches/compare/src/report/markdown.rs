@@ -33,7 +33,7 @@ fn targets(rows: &[&RowReport]) -> String {
     let lines = rows.iter().flat_map(|row| {
         row.targets.iter().enumerate().map(|(i, verdict)| {
             vec![
-                if i == 0 { row.title.into() } else { String::new() },
+                if i == 0 { row.title.clone() } else { String::new() },
                 verdict.cell.into(),
                 verdict.target.clone(),
                 verdict.measured.clone().unwrap_or_default(),
@@ -53,17 +53,19 @@ fn figures(rows: &[&RowReport]) -> String {
         let reasons: Option<Vec<_>> =
             row.cells.iter().map(|c| c.figures().err().map(reason)).collect();
         if let Some(reasons) = reasons.filter(|all| all.iter().all(|reason| *reason == all[0])) {
-            lines.push(line(row.title, "all", vec![String::new(); 4], &reasons[0]));
+            lines.push(line(&row.title, "all", vec![String::new(); 4], &reasons[0]));
             continue;
         }
         for (i, cell) in row.cells.iter().enumerate() {
-            lines.push(figure_line(if i == 0 { row.title } else { "" }, cell, &row.cells[0]));
+            let mut alike = row.cells.iter().filter(|other| other.metric == cell.metric);
+            let base = alike.next().filter(|_| alike.next().is_some());
+            lines.push(figure_line(if i == 0 { &row.title } else { "" }, cell, base));
         }
     }
     table(["Work", "Figure", "Median", "Spread", "Rate", "Ratio", "Path or reason"], lines)
 }
 
-fn figure_line(title: &str, cell: &CellReport, first: &CellReport) -> Vec<String> {
+fn figure_line(title: &str, cell: &CellReport, base: Option<&CellReport>) -> Vec<String> {
     let figures = match cell.figures() {
         Ok(figures) => figures,
         Err(missing) => return line(title, cell.label, vec![String::new(); 4], &reason(missing)),
@@ -74,7 +76,7 @@ fn figure_line(title: &str, cell: &CellReport, first: &CellReport) -> Vec<String
         _ => "one turn".into(),
     };
     let rate = figures.bytes_per_second.map(|rate| format!("{}/s", bytes(rate)));
-    let base = first.figures().ok().filter(|base| first.metric == cell.metric && base.median > 0.0);
+    let base = base.and_then(|base| base.figures().ok()).filter(|base| base.median > 0.0);
     let ratio = base.map(|base| format!("{}x", number(figures.median / base.median)));
     let columns =
         vec![show(figures.median), spread, rate.unwrap_or_default(), ratio.unwrap_or_default()];

@@ -35,7 +35,7 @@ impl Report {
     pub fn add(&mut self, row: &Row, samples: Vec<Samples>) {
         let cells: Vec<_> = row.cells.iter().zip(samples).map(CellReport::new).collect();
         let targets = row.targets.iter().map(|target| Verdict::new(target, &cells)).collect();
-        let (name, title, sweep) = (row.name, row.title, row.is_sweep());
+        let (name, title, sweep) = (row.name.clone(), row.title.clone(), row.is_sweep());
         self.rows.push(RowReport { name, title, sweep, cells, targets });
     }
 
@@ -58,8 +58,8 @@ impl Report {
 
 #[derive(Serialize)]
 struct RowReport {
-    name: &'static str,
-    title: &'static str,
+    name: String,
+    title: String,
     sweep: bool,
     cells: Vec<CellReport>,
     targets: Vec<Verdict>,
@@ -145,7 +145,15 @@ impl Verdict {
         let find = |label| {
             cells.iter().find(|cell| cell.label == label).expect("targets name cells of their row")
         };
-        let (ours, theirs) = (find(cell), find(rule.other().unwrap_or(cell)));
+        // One that has failed might have been the fastest, so it comes first.
+        let time = |other: &CellReport| match other.figures() {
+            Ok(figures) => figures.median,
+            Err(Missing::Failed(_)) => f64::MIN,
+            Err(Missing::Skipped(_)) => f64::MAX,
+        };
+        let others = rule.others().iter().map(|&label| find(label));
+        let ours = find(cell);
+        let theirs = others.min_by(|a, b| time(a).total_cmp(&time(b))).unwrap_or(ours);
         let show = |value| figure(ours.metric, value);
         let target = match rule {
             Rule::Within(factor, other) => format!("within {factor}x of {other}"),
@@ -154,6 +162,9 @@ impl Verdict {
                 format!("within {} or {factor}x of {other}", show(slack))
             }
             Rule::Speed(factor, other) => format!("{factor}x the speed of {other}"),
+            Rule::SpeedOfFastest(factor, _) => {
+                format!("{factor}x the speed of the fastest, {}", theirs.label)
+            }
             Rule::AtMost(limit) => format!("at most {}", show(limit)),
             Rule::AtLeast(limit) => format!("at least {}", show(limit)),
         };
@@ -167,7 +178,7 @@ impl Verdict {
         let met = match rule {
             Rule::Within(factor, _) => ours <= factor * theirs,
             Rule::WithinOr(factor, slack, _) => ours <= (factor * theirs).max(theirs + slack),
-            Rule::Speed(factor, _) => theirs >= factor * ours,
+            Rule::Speed(factor, _) | Rule::SpeedOfFastest(factor, _) => theirs >= factor * ours,
             Rule::AtMost(limit) => ours <= limit,
             Rule::AtLeast(limit) => ours >= limit,
         };
@@ -175,7 +186,9 @@ impl Verdict {
         let measured = match rule {
             Rule::WithinOr(1.0, ..) => pair,
             Rule::Within(..) | Rule::WithinOr(..) => format!("{}x: {pair}", number(ours / theirs)),
-            Rule::Speed(..) => format!("{}x: {pair}", number(theirs / ours)),
+            Rule::Speed(..) | Rule::SpeedOfFastest(..) => {
+                format!("{}x: {pair}", number(theirs / ours))
+            }
             Rule::AtMost(_) | Rule::AtLeast(_) => show(ours),
         };
         Self { cell, target, measured: Some(measured), status: if met { "met" } else { "missed" } }
@@ -200,6 +213,7 @@ mod tests {
         let cells = [
             cell("ours", taken(300e-9)),
             cell("floor", taken(200e-9)),
+            cell("slow", taken(900e-9)),
             cell("absent", Measurement::Missing(Missing::Skipped(String::new()))),
             cell("broken", Measurement::Missing(Missing::Failed(String::new()))),
         ];
@@ -211,6 +225,9 @@ mod tests {
             (Rule::AtMost(0.0), "missed"),
             (Rule::Speed(0.1, "absent"), "skipped"),
             (Rule::Speed(0.1, "broken"), "failed"),
+            (Rule::SpeedOfFastest(0.8, &["slow", "floor"]), "missed"),
+            (Rule::SpeedOfFastest(0.8, &["absent", "slow"]), "met"),
+            (Rule::SpeedOfFastest(0.8, &["slow", "broken"]), "failed"),
         ] {
             let verdict = Verdict::new(&Target { cell: "ours", rule }, &cells);
             assert_eq!(verdict.status, status, "{}", verdict.target);

@@ -10,9 +10,10 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use ucx_comm::Frame;
 
-use super::{Side, TAG};
+use super::{Side, TAG, latency};
 use crate::job::{Memory, Metric, Pattern, Work};
 use crate::payload::{self, Stamp};
+use crate::peers::{byte_stream, paced};
 
 pub async fn run(side: &mut Side, work: &Work) -> Result<()> {
     match (work.pattern, work.memory) {
@@ -33,6 +34,18 @@ pub async fn run(side: &mut Side, work: &Work) -> Result<()> {
             }
             Ok(())
         }
+        (Pattern::ByteStream, _) => {
+            let channel = match side.member.role.leads {
+                true => side.endpoint.open_channel(&()).await?,
+                false => side.endpoint.accept_channel().await?,
+            };
+            byte_stream::run(&mut side.member, work, channel.into_byte_stream()).await
+        }
+        (Pattern::Trickle, _) => paced::trickle(&mut side.member, work, &side.endpoint).await,
+        (Pattern::RoundTrip, _) if work.bulk > 0 => latency::beside_bulk(side, work).await,
+        (Pattern::RoundTrip, _) => paced::round_trips(&mut side.member, work, &side.endpoint).await,
+        (Pattern::Connect, _) => latency::connect(side, work).await,
+        (Pattern::AllToAll | Pattern::Blocks, _) => bail!("this work needs another kind of team"),
         (Pattern::Pages, _) => bail!("pages are measured on the GPU only"),
     }
 }

@@ -2,6 +2,9 @@
 
 mod device;
 mod host;
+mod latency;
+pub mod mesh;
+pub mod store;
 
 use std::net::SocketAddr;
 
@@ -9,8 +12,9 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use ucx_comm::{Context, Endpoint, Error, Frame, Listener, Message, RecvBuffer, SendBuffer, Tag};
 
+use super::paced::Pipe;
 use crate::cuda::Gpu;
-use crate::job::Work;
+use crate::job::{Memory, Work};
 use crate::member::Member;
 
 const TAG: Tag = Tag(1);
@@ -29,11 +33,11 @@ pub async fn serve(mut member: Member) -> Result<()> {
         (Door::Address(String::from_utf8(member.swap_addresses([]).await?)?.parse()?), 1)
     };
     let endpoints = door.open(&context, connections).await?;
-    let mut side = Side { member, context, endpoint: endpoints[0].clone(), endpoints };
+    let mut side = Side { member, context, door, endpoint: endpoints[0].clone(), endpoints };
 
     let mut idle = Vec::new();
     while let Some(work) = side.member.next_work().await? {
-        idle.extend(door.open(&side.context, work.idle_connections).await?);
+        idle.extend(side.door.open(&side.context, work.idle_connections).await?);
         let lent = side.endpoint.stats().lent_bytes;
         match &gpu {
             Some(gpu) => device::run(&mut side, &work, gpu).await?,
@@ -41,10 +45,12 @@ pub async fn serve(mut member: Member) -> Result<()> {
         }
         let transports = side.endpoint.transports();
         let transport = if gpu.is_some() { transports.device() } else { Some(transports.host()) };
-        side.member.outcome.path = match side.endpoint.stats().lent_bytes > lent {
+        // What the library lends of any other memory it has copied first, so a rate still applies.
+        let path = match work.memory == Memory::Shared && side.endpoint.stats().lent_bytes > lent {
             true => Some("lent".into()),
             false => transport.map(|transport| transport.to_string()),
         };
+        side.member.outcome.path = side.member.outcome.path.take().or(path);
     }
     Ok(())
 }
@@ -72,6 +78,7 @@ impl Door {
 struct Side {
     member: Member,
     context: Context,
+    door: Door,
     /// The first of `endpoints`, which is the only one for most work.
     endpoint: Endpoint,
     endpoints: Vec<Endpoint>,
@@ -123,5 +130,15 @@ impl Side {
     /// Whether this side sends, in each half of a round trip.
     fn legs(&self) -> [bool; 2] {
         [self.member.role.leads, !self.member.role.leads]
+    }
+}
+
+impl Pipe for &Endpoint {
+    async fn put(&mut self, from: Vec<u8>) -> Result<Vec<u8>> {
+        Ok(self.send(TAG, from).await?)
+    }
+
+    async fn take(&mut self, into: Vec<u8>) -> Result<Vec<u8>> {
+        Ok(self.recv_into(TAG, into).await?.0)
     }
 }

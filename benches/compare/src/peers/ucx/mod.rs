@@ -2,6 +2,8 @@
 //!
 //! Its settings come from the environment, which the coordinator fills in.
 
+pub mod mesh;
+pub mod store;
 mod worker;
 
 use anyhow::Result;

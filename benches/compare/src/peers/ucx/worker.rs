@@ -1,4 +1,4 @@
-//! One UCX context, worker and endpoint, which last until the process ends.
+//! One UCX context and worker, with their endpoints, which last until the process ends.
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -14,7 +14,8 @@ const TAG: ucp_tag_t = 1;
 pub struct Worker {
     api: &'static Api,
     worker: ucp_worker_h,
-    endpoint: ucp_ep_h,
+    /// In the order in which they were made.
+    endpoints: Vec<ucp_ep_h>,
     events: &'static Events,
     requests: Vec<ucs_status_ptr_t>,
     on_sent: ucp_request_param_t,
@@ -45,7 +46,7 @@ impl Worker {
         let mut this = Self {
             api,
             worker: ptr::null_mut(),
-            endpoint: ptr::null_mut(),
+            endpoints: Vec::new(),
             events,
             requests: Vec::new(),
             on_sent: callback(ucp_request_param_t__bindgen_ty_1 { send: Some(sent) }),
@@ -146,17 +147,22 @@ impl Worker {
         params.err_mode =
             if detection { UCP_ERR_HANDLING_MODE_PEER } else { UCP_ERR_HANDLING_MODE_NONE };
         params.err_handler = ucp_err_handler { cb: Some(failed), arg: self.events.as_arg() };
+        let mut endpoint = ptr::null_mut();
         // SAFETY: the mask names the fields that are set, whose pointers outlive the call.
-        let status = unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut self.endpoint) };
-        self.check(status)
+        let status = unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut endpoint) };
+        self.check(status)?;
+        self.endpoints.push(endpoint);
+        Ok(())
     }
 
-    /// Swaps an empty message with the other side, which completes the connection.
+    /// Swaps an empty message with each peer, which completes the connections.
     pub fn greet(&mut self) -> Result<()> {
-        // SAFETY: an empty message touches no memory.
-        unsafe {
-            self.recv(0, 0);
-            self.send(0, 0);
+        for endpoint in 0..self.endpoints.len() {
+            // SAFETY: an empty message touches no memory.
+            unsafe {
+                self.recv(0, 0);
+                self.send_to(endpoint, TAG, 0, 0);
+            }
         }
         self.wait()
     }
@@ -166,9 +172,18 @@ impl Worker {
     /// The `len` bytes at `address` must stay readable until [`Self::wait`] has succeeded.
     #[inline]
     pub unsafe fn send(&mut self, address: u64, len: usize) {
-        let send = self.api.ucp_tag_send_nbx;
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { self.send_to(0, TAG, address, len) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::send`].
+    #[inline]
+    pub unsafe fn send_to(&mut self, endpoint: usize, tag: ucp_tag_t, address: u64, len: usize) {
+        let (send, endpoint) = (self.api.ucp_tag_send_nbx, self.endpoints[endpoint]);
         // SAFETY: the caller vouches for the buffer, and the callback's argument is never freed.
-        self.track(unsafe { send(self.endpoint, address as _, len, TAG, &self.on_sent) });
+        self.track(unsafe { send(endpoint, address as _, len, tag, &self.on_sent) });
     }
 
     /// # Safety
@@ -176,9 +191,18 @@ impl Worker {
     /// The `len` bytes at `address` must stay writable until [`Self::wait`] has succeeded.
     #[inline]
     pub unsafe fn recv(&mut self, address: u64, len: usize) {
+        // SAFETY: the caller vouches for the buffer.
+        unsafe { self.recv_tagged(TAG, address, len) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::recv`].
+    #[inline]
+    pub unsafe fn recv_tagged(&mut self, tag: ucp_tag_t, address: u64, len: usize) {
         let recv = self.api.ucp_tag_recv_nbx;
         // SAFETY: the caller vouches for the buffer, and the callback's argument is never freed.
-        self.track(unsafe { recv(self.worker, address as _, len, TAG, !0, &self.on_received) });
+        self.track(unsafe { recv(self.worker, address as _, len, tag, !0, &self.on_received) });
     }
 
     #[inline]
@@ -212,7 +236,7 @@ impl Worker {
         unsafe { (self.api.ucp_worker_progress)(self.worker) };
     }
 
-    /// The names of the transports that the endpoint may use.
+    /// The names of the transports that the first endpoint may use.
     pub fn lanes(&self) -> Result<String> {
         let mut entries = [ucp_transport_entry_t::default(); 16];
         let mut attr = ucp_ep_attr_t {
@@ -225,7 +249,7 @@ impl Worker {
             ..Default::default()
         };
         // SAFETY: the array has the stated size.
-        self.check(unsafe { (self.api.ucp_ep_query)(self.endpoint, &mut attr) })?;
+        self.check(unsafe { (self.api.ucp_ep_query)(self.endpoints[0], &mut attr) })?;
         let names: BTreeSet<_> = entries[..attr.transports.num_entries as usize]
             .iter()
             // SAFETY: UCX filled in these entries with C strings that its context owns.
