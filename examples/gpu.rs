@@ -96,14 +96,16 @@ async fn answer(address: &str) -> Result<(), Box<dyn Error>> {
     // A pool buffer is sent where it lies. `read` and `write` lend cudarc views, and note the work
     // that is queued on them.
     let mut output = context.device_pool()?.alloc(input.len())?;
-    input.read(&stream, |input: CudaView<'_, f32>| {
+    let launched = input.read(&stream, |input: CudaView<'_, f32>| {
         output.write(&stream, |mut output: CudaViewMut<'_, f32>| {
             let mut launch = stream.launch_builder(&square);
             launch.arg(&input).arg(&mut output);
             // SAFETY: the kernel takes these two pointers, and each has an `f32` for every thread.
             unsafe { launch.launch(LaunchConfig::for_num_elems(COUNT)) }
         })
-    })???;
+    })?; // Fails if the input cannot be viewed as `f32`s on this stream.
+    let launched = launched?; // The same for the output.
+    launched?; // The kernel's own launch.
 
     endpoint.send(SQUARES, output).await?;
     Ok(endpoint.close().await?)

@@ -4,13 +4,15 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
+use tokio::net::ToSocketAddrs;
+
 use crate::{Error, Result, error};
 
 /// A host and port, read from `ucx://host:port`, `ucxx://host:port` or `host:port`.
 ///
 /// ```
 /// let address: ucx_comm::Address = "ucxx://node7:8786".parse()?;
-/// assert_eq!(address.as_str(), "node7:8786"); // for `connect` and `listen`
+/// assert_eq!(address.as_str(), "node7:8786");
 /// assert_eq!(address.to_string(), "ucx://node7:8786");
 /// # Ok::<(), ucx_comm::Error>(())
 /// ```
@@ -18,8 +20,7 @@ use crate::{Error, Result, error};
 pub struct Address(String);
 
 impl Address {
-    /// The `host:port`, to give to [`connect`](crate::Context::connect) or
-    /// [`listen`](crate::Context::listen).
+    /// The `host:port`.
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -65,6 +66,44 @@ impl fmt::Display for Address {
     }
 }
 
+/// What [`connect`](crate::Context::connect) and [`listen`](crate::Context::listen) take: an
+/// [`Address`], or anything that tokio does, such as `"host:port"` or a `SocketAddr`. It is sealed.
+pub trait ToAddress: sealed::ToAddress {}
+
+impl<T: sealed::ToAddress> ToAddress for T {}
+
+mod sealed {
+    pub trait ToAddress {
+        type ForTokio: super::ToSocketAddrs;
+
+        fn for_tokio(self) -> Self::ForTokio;
+    }
+}
+
+impl<T: ToSocketAddrs> sealed::ToAddress for T {
+    type ForTokio = T;
+
+    fn for_tokio(self) -> T {
+        self
+    }
+}
+
+impl sealed::ToAddress for Address {
+    type ForTokio = String;
+
+    fn for_tokio(self) -> String {
+        self.0
+    }
+}
+
+impl<'a> sealed::ToAddress for &'a Address {
+    type ForTokio = &'a str;
+
+    fn for_tokio(self) -> &'a str {
+        &self.0
+    }
+}
+
 /// This host's address by ucx-py's rule: the IPv4 address of the interface in `UCXPY_IFNAME`, or else
 /// of the first that has one among `ib*`, `eth*`, `en*` and `docker*`, each sorted by name.
 ///
@@ -73,7 +112,7 @@ impl fmt::Display for Address {
 /// [`InvalidAddress`](crate::ErrorKind::InvalidAddress) if there is no such interface.
 pub fn default_ip() -> Result<IpAddr> {
     let interfaces = if_addrs::get_if_addrs()
-        .map_err(|cause| error!(Other, "cannot list the network interfaces: {cause}"))?;
+        .map_err(|cause| error!(Other from cause, "cannot list the network interfaces: {cause}"))?;
     let mut interfaces = interfaces.iter().filter(|interface| interface.ip().is_ipv4());
     let found = match std::env::var("UCXPY_IFNAME") {
         Ok(name) => interfaces.find(|interface| interface.name == name).ok_or_else(|| {

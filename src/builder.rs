@@ -59,7 +59,15 @@ impl ContextBuilder {
         {
             *limit = LARGEST_MESSAGE.min(*limit);
         }
-        let options = [self.dask.options(), self.options].concat();
+        let switched = self.dask.options();
+        if self.config.shared_memory && !switched.is_empty() {
+            tracing::warn!(
+                "Dask's `tcp`, `nvlink` and `infiniband` switches rule out shared memory, so peers on \
+                 this host are reached through the network; leave them off unless you must match a Dask \
+                 cluster, or say `shared_memory(false)`"
+            );
+        }
+        let options = [switched, self.options].concat();
         let settings =
             settings::choose(&options, self.config.dead_peer_timeout, self.config.detect_failure)?;
         Context::start(self.config, settings, self.dedicated_thread)
@@ -119,12 +127,14 @@ impl ContextBuilder {
         /// How many clients a listener holds in their handshake or unaccepted; it refuses more.
         /// 1,024 by default.
         max_pending_connections(count: usize) => config.pending_connections;
-        /// Dask's `tcp` switch. As in Dask, once this, `nvlink` or `infiniband` is on, UCX uses TCP
-        /// and only what the other switches add, and so no shared memory.
+        /// Dask's `tcp` switch. **It switches shared memory off**, as it does in Dask, and so is only
+        /// for matching a Dask cluster: TCP is used where it is needed without it.
         tcp(on: bool) => dask.tcp;
-        /// Dask's `nvlink` switch, which adds `cuda_copy` and `cuda_ipc`, and rules out shared memory.
+        /// Dask's `nvlink` switch, which allows only `tcp`, `cuda_copy` and `cuda_ipc`. **It switches
+        /// shared memory off.** NVLink is used without it.
         nvlink(on: bool) => dask.nvlink;
-        /// Dask's `infiniband` switch, which adds `rc`, and rules out shared memory.
+        /// Dask's `infiniband` switch, which allows only `tcp` and `rc`. **It switches shared memory
+        /// off.** InfiniBand is used without it.
         infiniband(on: bool) => dask.infiniband;
         /// Dask's `rdmacm` switch, which connects through the RDMA connection manager.
         rdmacm(on: bool) => dask.rdmacm;

@@ -4,14 +4,13 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Once};
 
-use tokio::net::ToSocketAddrs;
 use tokio::runtime::{self, Handle};
 
 use crate::connection::{Config, Resources, dial, resolve};
 use crate::progress::shutdown;
 use crate::{
-    ContextBuilder, DevicePool, Endpoint, Foreign, HostPool, Listener, Result, Scope, Setting,
-    error, ucp,
+    ContextBuilder, DevicePool, Endpoint, EndpointStats, Foreign, HostPool, Listener, Result,
+    Scope, Setting, ToAddress, error, ucp,
 };
 
 /// UCX, set up for this process. Most programs need one; clones name the same.
@@ -52,15 +51,15 @@ impl Context {
     /// # Cancel safety
     ///
     /// Cancel-safe: nothing is left listening.
-    pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
-        let (first, others) = resolve(&self.resources, address).await?;
+    pub async fn listen(&self, address: impl ToAddress) -> Result<Listener> {
+        let (first, others) = resolve(&self.resources, address.for_tokio()).await?;
         let bind = |address| Listener::bind(&self.resources, address);
         bind(first)
             .or_else(|error| others.into_iter().find_map(|address| bind(address).ok()).ok_or(error))
     }
 
     /// Connects to a listener, Rust's or Python's, trying in turn each address that `address`
-    /// resolves to. For a `ucx://` address, see [`Address`](crate::Address).
+    /// resolves to. Parse a `ucx://` address as an [`Address`](crate::Address).
     ///
     /// # Errors
     ///
@@ -71,8 +70,8 @@ impl Context {
     /// # Cancel safety
     ///
     /// Cancel-safe: the attempt is abandoned. The listener may see a connection that is then lost.
-    pub async fn connect(&self, address: impl ToSocketAddrs) -> Result<Endpoint> {
-        dial(&self.resources, address).await.map(Endpoint::new)
+    pub async fn connect(&self, address: impl ToAddress) -> Result<Endpoint> {
+        dial(&self.resources, address.for_tokio()).await.map(Endpoint::new)
     }
 
     /// The pool in which host frames land, unless they came in their message's record.
@@ -97,6 +96,23 @@ impl Context {
     /// [`Cuda`](crate::ErrorKind::Cuda) if there is no GPU.
     pub fn device_pool(&self) -> Result<&DevicePool> {
         self.resources.device_pool()
+    }
+
+    /// The counters of all the connections that this context has had, added up.
+    pub fn stats(&self) -> EndpointStats {
+        self.resources.census().stats()
+    }
+
+    /// Waits until every connection has ended and let go of UCX, so that the process can exit.
+    ///
+    /// It closes nothing. Drop your endpoints and listeners first, and then await this to let their
+    /// closes finish in the background.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: it only observes.
+    pub async fn wait_idle(&self) {
+        self.resources.census().idle().await;
     }
 
     /// Which UCX is in use, and with what settings.
@@ -125,8 +141,7 @@ impl Context {
     }
 
     fn start_thread(config: Config, settings: Vec<Setting>) -> Result<Arc<Resources>> {
-        let failed =
-            |cause: std::io::Error| error!(Other, "cannot start the context's thread: {cause}");
+        let failed = |cause: std::io::Error| error!(Other from cause, "cannot start the context's thread: {cause}");
         let (sender, started) = std::sync::mpsc::channel();
         let run = move || {
             let runtime =

@@ -254,6 +254,22 @@ impl Endpoint {
         self.connection.closed().await
     }
 
+    /// What [`closed`](Self::closed) gives, if the connection has ended.
+    pub fn close_reason(&self) -> Option<Error> {
+        self.connection.close_reason()
+    }
+
+    /// Whether the connection has ended. While a graceful close is under way, it has not.
+    pub fn is_closed(&self) -> bool {
+        self.close_reason().is_some()
+    }
+
+    /// A number that clones share, and that no other connection of this process ever has. The peer's
+    /// end has its own.
+    pub fn id(&self) -> u64 {
+        self.connection.route().our_id.into()
+    }
+
     /// This side's address.
     pub fn local_addr(&self) -> SocketAddr {
         self.connection.route().local_addr

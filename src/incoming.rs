@@ -5,8 +5,8 @@ use std::fmt;
 use bytes::Bytes;
 use serde::Deserialize;
 
-use crate::connection::{Connection, Taken, Target};
-use crate::{BufferError, Error, FrameInfo, Lease, MemoryKind, Message, RecvBuffer, Result, error};
+use crate::connection::{Connection, Pool, Taken, Target};
+use crate::{BufferError, Error, FrameInfo, Lease, Message, RecvBuffer, Result, error};
 
 /// A message whose header has arrived, and whose frames you can place before you accept it.
 ///
@@ -34,6 +34,9 @@ pub enum Placement {
     Device,
     /// It is not wanted. An empty frame keeps its place in the message.
     Nowhere,
+    /// On the GPU with this CUDA ordinal. One that is not the context's gets a pool of its own, with
+    /// the [same options](crate::ContextBuilder::device_pool).
+    Gpu(usize),
 }
 
 impl Incoming {
@@ -64,14 +67,14 @@ impl Incoming {
     ///
     /// # Errors
     ///
-    /// If there is no such frame, or it is to go to a GPU that the loaded UCX cannot use.
+    /// If there is no such frame, or it is to go to a GPU that is missing or that UCX cannot use.
     pub fn place(&mut self, index: usize, placement: Placement) -> Result<()> {
         self.frame(index)?;
-        self.taken().check_target(placement == Placement::Device)?;
         self.targets[index] = match placement {
             Placement::Default => Target::Default,
-            Placement::Host => Target::Pool(MemoryKind::Host),
-            Placement::Device => Target::Pool(MemoryKind::Device),
+            Placement::Host => Target::Pool(Pool::Host),
+            Placement::Device => Target::Pool(self.taken().device_pool(None)?),
+            Placement::Gpu(gpu) => Target::Pool(self.taken().device_pool(Some(gpu))?),
             Placement::Nowhere => Target::Nowhere,
         };
         Ok(())

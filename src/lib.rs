@@ -69,7 +69,7 @@ pub mod gpus;
 #[doc(hidden)]
 pub mod tools;
 
-pub use address::{Address, default_ip};
+pub use address::{Address, ToAddress, default_ip};
 pub use builder::ContextBuilder;
 pub use byte_stream::ByteStream;
 pub use channel::{Channel, ChannelReceiver, ChannelSender};

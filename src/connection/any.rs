@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures::future::Either;
 
+use super::census::Counted;
 use super::native::NativePeer;
 use super::peer::Peer;
 use super::python::PythonPeer;
@@ -97,6 +98,10 @@ impl Connection {
 
     pub(crate) async fn closed(&self) -> Error {
         either!(self, peer => peer.link().closed().await)
+    }
+
+    pub(crate) fn close_reason(&self) -> Option<Error> {
+        either!(self, peer => peer.link().close_reason())
     }
 
     pub(crate) fn route(&self) -> &Route {

@@ -88,11 +88,26 @@ pub(crate) enum Target {
     /// In the context's pool of the kind that was sent, beside its neighbours if it was packed.
     #[default]
     Default,
-    Pool(MemoryKind),
+    Pool(Pool),
     Buffer(Box<AnyBuffer>),
     Nowhere,
     /// It is on its way to where it was wanted.
     Met,
+}
+
+/// One of the context's pools.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pool {
+    Host,
+    /// By the GPU's ordinal.
+    Device(usize),
+}
+
+impl Pool {
+    /// The one in the same memory as `frame`.
+    pub(super) fn beside(frame: &Frame) -> Self {
+        frame.as_device().map_or(Self::Host, |frame| Self::Device(frame.ordinal()))
+    }
 }
 
 impl Body {

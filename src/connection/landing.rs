@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::delivery::{Landed, PendingBulk, Slot, Target};
+use super::delivery::{Landed, PendingBulk, Pool, Slot, Target};
 use super::link::AnyLink;
 use super::resources::Resources;
 use crate::Result;
@@ -55,8 +55,8 @@ impl Landing {
             }
             for &(index, offset) in segment.frames.iter().filter(|_| !together) {
                 let info = infos[index];
-                if let Some(kind) = pool_for(resources, &targets[index], info) {
-                    let region = alloc(resources, kind, info.len())?;
+                if let Some(pool) = pool_for(resources, &targets[index], info) {
+                    let region = alloc(resources, pool, info.len())?;
                     buffers.push((offset, region.clone().into()));
                     destinations.push(Destination::Pool(region, vec![(index, 0..info.len())]));
                 } else if let Target::Buffer(buffer) = &targets[index] {
@@ -119,37 +119,40 @@ pub(super) fn receive_nothing(link: Arc<dyn AnyLink>, pending: PendingBulk) {
     }
 }
 
-pub(super) async fn copy_to_pool(
-    resources: &Resources,
-    slot: Slot,
-    kind: MemoryKind,
-) -> Result<Slot> {
+pub(super) async fn copy_to_pool(resources: &Resources, slot: Slot, pool: Pool) -> Result<Slot> {
     let from = slot.into_buffer();
-    let to = AnyBuffer::from(alloc(resources, kind, from.len())?);
+    let to = AnyBuffer::from(alloc(resources, pool, from.len())?);
     Layout::copy(from, to.clone()).await?;
     Ok(Slot::Frame(to.into_frame()))
 }
 
-/// The kind of pool that `target` means, if any.
-pub(super) fn pool_for(
-    resources: &Resources,
-    target: &Target,
-    info: FrameInfo,
-) -> Option<MemoryKind> {
+/// The pool that `target` means, if any.
+pub(super) fn pool_for(resources: &Resources, target: &Target, info: FrameInfo) -> Option<Pool> {
     match target {
         Target::Default => Some(default_pool(resources, info.kind())),
-        Target::Pool(kind) => Some(*kind),
+        Target::Pool(pool) => Some(*pool),
         _ => None,
     }
 }
 
-fn default_pool(resources: &Resources, sent: MemoryKind) -> MemoryKind {
-    if resources.has_cuda() { sent } else { MemoryKind::Host }
+pub(super) fn default_pool(resources: &Resources, sent: MemoryKind) -> Pool {
+    match sent {
+        MemoryKind::Device if resources.has_cuda() => Pool::Device(resources.config().device),
+        _ => Pool::Host,
+    }
 }
 
-fn alloc(resources: &Resources, kind: MemoryKind, len: usize) -> Result<Region> {
-    match kind {
-        MemoryKind::Host => resources.host_pool().region(len),
-        MemoryKind::Device => resources.device_pool()?.region(len),
+/// Makes sure that the pool can be allocated from.
+pub(super) async fn open(resources: &Arc<Resources>, pool: Pool) -> Result<()> {
+    match pool {
+        Pool::Device(gpu) if resources.pool_on(gpu).is_none() => resources.open_pool_on(gpu).await,
+        _ => Ok(()),
+    }
+}
+
+fn alloc(resources: &Resources, pool: Pool, len: usize) -> Result<Region> {
+    match pool {
+        Pool::Host => resources.host_pool().region(len),
+        Pool::Device(gpu) => resources.pool_on(gpu).expect("the pool has been opened").region(len),
     }
 }

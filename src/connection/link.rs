@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use super::census::Counted;
 use super::delivery::Delivery;
 use super::ending::Ending;
 use super::inbox::Source;
@@ -44,7 +45,7 @@ pub(crate) trait PeerSession: Waitable {
 }
 
 /// Unlike a [`Peer`](super::peer::Peer), this does not keep the connection open.
-pub(crate) struct Link<S> {
+pub(crate) struct Link<S: PeerSession> {
     resources: Arc<Resources>,
     session: SessionRef<S>,
     /// The endpoint that carries the data, on the session's worker.
@@ -66,9 +67,11 @@ impl<S: PeerSession> Link<S> {
         data: &Endpoint,
         route: Route,
         session: S,
-    ) -> Self {
+    ) -> Arc<Self> {
         let session = SessionRef::new(data.engine(), route.our_id, session);
-        Self { resources, session, endpoint: data.id(), route }
+        let link = Arc::new(Self { resources, session, endpoint: data.id(), route });
+        link.resources.census().add(link.route.our_id, Arc::<Self>::downgrade(&link));
+        link
     }
 
     #[inline(always)]
@@ -78,12 +81,6 @@ impl<S: PeerSession> Link<S> {
 
     pub(super) fn endpoint(&self) -> EndpointId {
         self.endpoint
-    }
-
-    pub(super) fn stats(&self) -> EndpointStats {
-        let loans_outstanding =
-            self.route.ledger.as_ref().map_or(0, |ledger| ledger.outstanding() as u64);
-        EndpointStats { loans_outstanding, ..self.session.with(|session, _| *session.stats()) }
     }
 
     pub(super) fn start_closing(&self) {
@@ -134,6 +131,21 @@ impl<S: PeerSession> Link<S> {
             self.resources.warn_of_staging(&self.route);
         }
         Ok(())
+    }
+}
+
+impl<S: PeerSession> Counted for Link<S> {
+    fn stats(&self) -> EndpointStats {
+        let loans_outstanding =
+            self.route.ledger.as_ref().map_or(0, |ledger| ledger.outstanding() as u64);
+        EndpointStats { loans_outstanding, ..self.session.with(|session, _| *session.stats()) }
+    }
+}
+
+impl<S: PeerSession> Drop for Link<S> {
+    fn drop(&mut self) {
+        let last = self.session.with(|session, _| *session.stats());
+        self.resources.census().remove(self.route.our_id, &last);
     }
 }
 

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod any;
+mod census;
 mod config;
 mod connect;
 mod delivery;
@@ -29,7 +30,7 @@ pub use stats::{EndpointStats, Traffic};
 pub(crate) use any::Connection;
 pub(crate) use config::Config;
 pub(crate) use connect::{admit, dial, resolve};
-pub(crate) use delivery::Target;
+pub(crate) use delivery::{Pool, Target};
 pub(crate) use native::{NativePeer, PendingWrite};
 pub(crate) use python::{Framing, PythonPeer};
 pub(crate) use resources::Resources;

@@ -2,8 +2,10 @@
 
 use std::sync::{Arc, Once, OnceLock};
 
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
+use super::census::Census;
 use super::config::Config;
 use super::workers::LocalWorkers;
 use crate::memory::{DevicePool, HostPool, PoolOptions, Staging};
@@ -29,6 +31,9 @@ pub(crate) struct Resources {
     host_pool: HostPool,
     lender: Lender,
     device_pool: OnceLock<DevicePool>,
+    /// For frames that are placed on other GPUs.
+    other_device_pools: Mutex<Vec<DevicePool>>,
+    census: Census,
     staging: Arc<Staging>,
     warned_of_staging: Once,
 }
@@ -63,6 +68,8 @@ impl Resources {
             host_pool,
             lender,
             device_pool,
+            other_device_pools: Mutex::default(),
+            census: Census::default(),
         };
         Ok((Arc::new(resources), driver))
     }
@@ -113,15 +120,34 @@ impl Resources {
         Ok(self.device_pool.get_or_init(|| pool))
     }
 
-    pub(super) fn has_device_pool(&self) -> bool {
-        self.device_pool.get().is_some()
+    /// The pool on a GPU, if it has been opened.
+    pub(super) fn pool_on(&self, gpu: usize) -> Option<DevicePool> {
+        if gpu == self.config.device {
+            return self.device_pool.get().cloned();
+        }
+        self.other_device_pools.lock().iter().find(|pool| pool.ordinal() == gpu).cloned()
     }
 
-    /// Makes the device pool off the runtime.
-    pub(super) async fn open_device_pool(self: &Arc<Self>) -> Result<()> {
+    /// Opens the pool on a GPU, off the runtime.
+    pub(super) async fn open_pool_on(self: &Arc<Self>, gpu: usize) -> Result<()> {
         let resources = self.clone();
-        let opening = self.runtime.spawn_blocking(move || resources.device_pool().map(drop));
+        let opening = self.runtime.spawn_blocking(move || {
+            if gpu == resources.config.device {
+                return resources.device_pool().map(drop);
+            }
+            let pool =
+                DevicePool::new(gpu, resources.config.device_pool.clone().unwrap_or_default())?;
+            let mut pools = resources.other_device_pools.lock();
+            if pools.iter().all(|other| other.ordinal() != gpu) {
+                pools.push(pool);
+            }
+            Ok(())
+        });
         opening.await.map_err(|_| shutdown())?
+    }
+
+    pub(crate) fn census(&self) -> &Census {
+        &self.census
     }
 
     /// Whether device frames can land on a GPU here.

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::protocol::descriptor::Totals;
 
-/// What an [`Endpoint`](crate::Endpoint) has done so far, on all its channels and tags.
+/// What an [`Endpoint`](crate::Endpoint) has done so far, on all its channels and tags, or
+/// all those of a [`Context`](crate::Context) together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct EndpointStats {
@@ -25,6 +26,18 @@ pub struct EndpointStats {
     pub direct_bytes: u64,
 }
 
+impl EndpointStats {
+    pub(super) fn add(&mut self, other: &Self) {
+        self.sent.add(&other.sent);
+        self.received.add(&other.received);
+        self.staged_bytes += other.staged_bytes;
+        self.credit_wait += other.credit_wait;
+        self.lent_bytes += other.lent_bytes;
+        self.loans_outstanding += other.loans_outstanding;
+        self.direct_bytes += other.direct_bytes;
+    }
+}
+
 /// Payloads in one direction. Headers are not counted, and a tag counts as a message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -40,6 +53,13 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    fn add(&mut self, other: &Self) {
+        self.host_bytes = self.host_bytes.wrapping_add(other.host_bytes);
+        self.device_bytes = self.device_bytes.wrapping_add(other.device_bytes);
+        self.host_messages += other.host_messages;
+        self.device_messages += other.device_messages;
+    }
+
     #[inline]
     pub(super) fn count(&mut self, totals: &Totals) {
         self.host_bytes = self.host_bytes.wrapping_add((totals.payload - totals.on_device) as u64);

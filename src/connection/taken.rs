@@ -3,16 +3,16 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 
-use super::delivery::{Body, Delivery, Slot, Target, Unfinished};
+use super::delivery::{Body, Delivery, Pool, Slot, Target, Unfinished};
 use super::inbox::Source;
 use super::landing::{self, Landing};
 use super::link::{AnyLink, poll_job};
 use crate::memory::{
-    AnyBuffer, Frame, Frames, Layout, Lease, Location, Message, RecvBuffer, aligned_copy,
+    AnyBuffer, Device, Frame, Frames, Layout, Lease, Location, Message, RecvBuffer, aligned_copy,
     collect_small,
 };
 use crate::progress::shutdown;
-use crate::protocol::{FrameInfo, MemoryKind};
+use crate::protocol::FrameInfo;
 use crate::{BufferError, Result};
 
 /// A delivery that a receiver has taken. Unless it lands or is declined, dropping this puts it back.
@@ -72,6 +72,13 @@ impl Taken {
         if on_device { self.link.resources().check_cuda() } else { Ok(()) }
     }
 
+    /// The pool on the GPU with this ordinal, or on the context's own.
+    pub(crate) fn device_pool(&self, gpu: Option<usize>) -> Result<Pool> {
+        self.check_target(true)?;
+        let gpu = gpu.unwrap_or(self.link.resources().config().device);
+        Device::check(gpu).map(|()| Pool::Device(gpu))
+    }
+
     pub(crate) fn decline(&mut self) {
         if let Some(pending) = self.body.take().and_then(|mut body| body.take_pending()) {
             landing::decline(self.link.clone(), pending);
@@ -121,11 +128,13 @@ impl Taken {
             unreachable!("it has been described")
         };
         targets.resize(message.infos.len(), Target::Default);
-        let wants_gpu = |(target, info): (&Target, &FrameInfo)| {
-            landing::pool_for(resources, target, *info) == Some(MemoryKind::Device)
-        };
-        if !resources.has_device_pool() && targets.iter().zip(&message.infos).any(wants_gpu) {
-            resources.open_device_pool().await?;
+        let mut opened = Pool::Host;
+        for (target, &info) in targets.iter().zip(&message.infos) {
+            if let Some(pool) = landing::pool_for(resources, target, info)
+                && std::mem::replace(&mut opened, pool) != pool
+            {
+                landing::open(resources, pool).await?;
+            }
         }
 
         // A failure to allocate leaves the delivery whole. A failure to transfer is the end of it.
@@ -155,8 +164,8 @@ impl Taken {
         for (index, target) in unmet {
             let (slot, info) = (&message.slots[index], message.infos[index]);
             let copy = match (landing::pool_for(resources, &target, info), target, slot) {
-                (Some(kind), _, Slot::Frame(frame)) if frame.kind() == kind => continue,
-                (Some(kind), ..) => landing::copy_to_pool(resources, slot.clone(), kind).await?,
+                (Some(pool), _, Slot::Frame(frame)) if Pool::beside(frame) == pool => continue,
+                (Some(pool), ..) => landing::copy_to_pool(resources, slot.clone(), pool).await?,
                 (None, Target::Buffer(buffer), _) => {
                     Layout::copy(slot.clone().into_buffer(), AnyBuffer::clone(&buffer)).await?;
                     Slot::Buffer(buffer)
@@ -221,8 +230,9 @@ fn vacate(message: &mut Unfinished, link: &Arc<dyn AnyLink>) {
         }
         for (_, slot) in &mut slots {
             if let Slot::Buffer(buffer) = slot
-                && let kind = buffer.info().kind()
-                && let Ok(copy) = landing::copy_to_pool(&resources, slot.clone(), kind).await
+                && let pool = landing::default_pool(&resources, buffer.info().kind())
+                && landing::open(&resources, pool).await.is_ok()
+                && let Ok(copy) = landing::copy_to_pool(&resources, slot.clone(), pool).await
             {
                 *slot = copy;
             }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
+use super::census::Busy;
 use super::link::{AnyLink, Link, PeerSession};
 use super::workers::LocalWorker;
 use crate::error;
@@ -31,11 +32,16 @@ pub(crate) struct Endpoints {
     local: Option<(Endpoint, LocalWorker)>,
     /// The endpoint that made the connection. Its socket reports a killed peer at once.
     control: Endpoint,
+    busy: Busy,
 }
 
 impl Endpoints {
-    pub(super) fn new(control: Endpoint, local: Option<(Endpoint, LocalWorker)>) -> Self {
-        Self { local, control }
+    pub(super) fn new(
+        control: Endpoint,
+        local: Option<(Endpoint, LocalWorker)>,
+        busy: Busy,
+    ) -> Self {
+        Self { local, control, busy }
     }
 
     pub(super) fn control(&self) -> &Endpoint {
@@ -86,6 +92,7 @@ impl Endpoints {
             }
             session.ending().note_torn_down(io.later);
         });
+        drop(self.busy);
         if !in_flight.is_empty() {
             sleep(COPY_GRACE).await;
         }

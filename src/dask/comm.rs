@@ -25,7 +25,7 @@ impl Comm {
     /// Dropping the future closes the connection.
     pub async fn connect(context: &Context, address: &str) -> Result<Self> {
         let address = address.parse::<Address>()?;
-        Self::handshake(context.connect(address.as_str()).await?).await
+        Self::handshake(context.connect(address).await?).await
     }
 
     /// Exchanges Dask's greetings over a new connection, whether it was dialled or accepted.

@@ -1,5 +1,6 @@
 //! The crate's error types.
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -7,6 +8,9 @@ use std::{fmt, io};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure. Its text names the cause and, where there is one, the remedy.
+///
+/// If the system, the header's codec or CUDA reported the cause, their error is this one's
+/// [`source`](std::error::Error::source), to downcast. For UCX's, see [`ucx_status`](Self::ucx_status).
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -15,10 +19,17 @@ struct Details {
     text: String,
     status: Option<i32>,
     reason: Option<String>,
+    source: Option<Source>,
 }
 
-/// Builds an [`Error`] of the given kind from a format string.
+type Source = Box<dyn std::error::Error + Send + Sync>;
+
+/// Builds an [`Error`] of the given kind from a format string, and with `from`, its source.
 macro_rules! error {
+    ($kind:ident from $source:expr, $($text:tt)+) => {{
+        let text = format!($($text)+);
+        $crate::Error::caused_by($crate::ErrorKind::$kind, text, $source.into())
+    }};
     ($kind:ident, $($text:tt)+) => {
         $crate::Error::new($crate::ErrorKind::$kind, format!($($text)+))
     };
@@ -29,18 +40,29 @@ impl Error {
     /// An error of your own, such as that of an allocator or a layer above this crate.
     #[cold]
     pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, text: text.into(), status: None, reason: None }))
+        Self(Arc::new(Details {
+            kind,
+            text: text.into(),
+            status: None,
+            reason: None,
+            source: None,
+        }))
     }
 
     #[cold]
     pub(crate) fn from_ucx(kind: ErrorKind, status: i32, text: String) -> Self {
-        Self(Arc::new(Details { kind, text, status: Some(status), reason: None }))
+        Self(Arc::new(Details { kind, text, status: Some(status), reason: None, source: None }))
+    }
+
+    #[cold]
+    pub(crate) fn caused_by(kind: ErrorKind, text: String, source: Source) -> Self {
+        Self(Arc::new(Details { kind, text, status: None, reason: None, source: Some(source) }))
     }
 
     pub(crate) fn reset(reason: &str) -> Self {
         let text = format!("the channel was reset: {reason}");
         let reason = Some(reason.to_owned());
-        Self(Arc::new(Details { kind: ErrorKind::Reset, text, status: None, reason }))
+        Self(Arc::new(Details { kind: ErrorKind::Reset, text, status: None, reason, source: None }))
     }
 
     /// What went wrong, to match on.
@@ -71,7 +93,15 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+// The source is only ever read, so a panic cannot leave it half changed.
+impl UnwindSafe for Error {}
+impl RefUnwindSafe for Error {}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.0.source.as_deref()?)
+    }
+}
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
@@ -188,7 +218,11 @@ impl<B> fmt::Debug for BufferError<B> {
     }
 }
 
-impl<B> std::error::Error for BufferError<B> {}
+impl<B> std::error::Error for BufferError<B> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}
 
 impl<B> From<BufferError<B>> for Error {
     fn from(failure: BufferError<B>) -> Self {

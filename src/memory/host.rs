@@ -91,7 +91,7 @@ pub(super) fn private_slab(len: usize) -> Result<Slab> {
     let map: MmapRaw = MmapOptions::new()
         .len(len)
         .map_anon()
-        .map_err(|cause| error!(OutOfMemory, "cannot allocate {len} bytes on the host: {cause}"))?
+        .map_err(|cause| error!(OutOfMemory from cause, "cannot allocate {len} bytes on the host: {cause}"))?
         .into();
     // Only a hint: a kernel without huge pages refuses it.
     let _ = map.advise(Advice::HugePage);

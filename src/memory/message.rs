@@ -54,8 +54,9 @@ impl Message {
     /// [`Header`](crate::ErrorKind::Header) if its `Serialize` fails.
     pub fn new<T: Serialize + ?Sized>(header: &T) -> Result<Self> {
         let mut bytes = Vec::with_capacity(128);
-        rmp_serde::encode::write_named(&mut bytes, header)
-            .map_err(|cause| error!(Header, "the header cannot be encoded as msgpack: {cause}"))?;
+        rmp_serde::encode::write_named(&mut bytes, header).map_err(
+            |cause| error!(Header from cause, "the header cannot be encoded as msgpack: {cause}"),
+        )?;
         Ok(Self::from_raw_header(bytes))
     }
 
@@ -105,7 +106,7 @@ impl Message {
                 self.0.depth
             ),
             cause => error!(
-                Header,
+                Header from cause,
                 "the header is not a msgpack `{}`: {cause}; use the sender's type, or `raw_header`",
                 std::any::type_name::<T>()
             ),

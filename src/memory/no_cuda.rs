@@ -30,6 +30,10 @@ impl Device {
         unsupported()
     }
 
+    pub(crate) fn check(_: usize) -> Result<()> {
+        unsupported()
+    }
+
     pub(crate) fn enter(self) -> Result<()> {
         unsupported()
     }

@@ -91,7 +91,7 @@ impl Engine {
         burst: u32,
     ) -> Result<(Arc<Self>, tokio::task::JoinHandle<()>)> {
         let descriptor = worker.descriptor().map_err(|cause| {
-            error!(Other, "cannot wait on a UCX worker: {cause}; check the limit on open files")
+            error!(Other from cause, "cannot wait on a UCX worker: {cause}; check the limit on open files")
         })?;
         let core = Mutex::new(Core {
             worker: Some(worker),

@@ -60,7 +60,7 @@ pub fn run(
         })
     });
     outcome.unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        eprintln!("error: {}", describe(&error));
         ExitCode::FAILURE
     })
 }
@@ -85,4 +85,11 @@ async fn until_interrupted(launcher: impl Future<Output = Result<()>>) -> Result
     };
     eprintln!("interrupted");
     Ok(ExitCode::from(128 + number as u8))
+}
+
+/// The error and its causes, as far as the library's error, whose text already names its own.
+pub fn describe(error: &anyhow::Error) -> String {
+    let causes = error.chain().position(|cause| cause.is::<crate::Error>()).unwrap_or(usize::MAX);
+    let texts = error.chain().take(causes.saturating_add(1)).map(ToString::to_string);
+    texts.collect::<Vec<_>>().join(": ")
 }

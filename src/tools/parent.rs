@@ -42,7 +42,8 @@ impl Parent {
         let Err(error) = child(&mut self).await else {
             return Ok(ExitCode::SUCCESS);
         };
-        let failure = Failure { message: format!("{error:#}"), blames_peer: blames_peer(&error) };
+        let failure =
+            Failure { message: super::describe(&error), blames_peer: blames_peer(&error) };
         self.0.send(&Err::<(), _>(failure)).await?;
         Ok(ExitCode::FAILURE)
     }

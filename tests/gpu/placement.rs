@@ -112,3 +112,36 @@ fn a_loan_is_received_into_device_memory() {
         },
     );
 }
+
+#[test]
+#[ignore = "needs a GPU; run scripts/test-gpu"]
+fn a_placement_can_name_a_gpu() {
+    with_messages(&[Kind::Host, Kind::Pool], async |gpu, endpoint| {
+        let count = ucx_comm::cuda_device_count().unwrap();
+        for _ in 0..2 {
+            let mut incoming = endpoint.recv_header().await.unwrap();
+            let error = incoming.place(0, Placement::Gpu(count)).unwrap_err();
+            assert_error(&error, ErrorKind::Cuda, &["there is no GPU"]);
+            (0..SIZES.len()).for_each(|i| incoming.place(i, Placement::Gpu(0)).unwrap());
+            gpu.assert_message(&incoming.accept().await.unwrap(), 1, &shape(Kind::Pool));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU; run scripts/test-gpu"]
+fn a_gpu_that_is_not_the_contexts_gets_a_pool_of_its_own() {
+    // The context's GPU is never opened, so this needs only one.
+    Pair::new().configure_here(|builder| builder.device(1)).run(
+        async |Side { endpoint, link, .. }| {
+            let gpu = Gpu::new(&link.context());
+            let mut incoming = endpoint.recv_header().await.unwrap();
+            (0..SIZES.len()).for_each(|i| incoming.place(i, Placement::Gpu(0)).unwrap());
+            gpu.assert_message(&incoming.accept().await.unwrap(), 1, &shape(Kind::Pool));
+            assert_eq!(gpu.pool.stats().allocations, 0);
+        },
+        async |Side { context, endpoint, .. }| {
+            endpoint.send_message(Gpu::new(context).message(1, &shape(Kind::Pool))).await.unwrap();
+        },
+    );
+}

@@ -31,7 +31,7 @@ fn connect_takes_every_form_of_address() {
             let listener = context.listen((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
             assert_ne!(listener.local_addr().port(), 0);
             peer.tell(listener.local_addr().port());
-            for _ in 0..4 {
+            for _ in 0..6 {
                 assert_usable(&listener.accept().await.unwrap()).await;
             }
         },
@@ -42,6 +42,8 @@ fn connect_takes_every_form_of_address() {
             assert_usable(&context.connect(("127.0.0.1", port)).await.unwrap()).await;
             assert_usable(&context.connect(format!("localhost:{port}")).await.unwrap()).await;
             assert_usable(&context.connect(dask.as_str()).await.unwrap()).await;
+            assert_usable(&context.connect(&dask).await.unwrap()).await;
+            assert_usable(&context.connect(dask).await.unwrap()).await;
         },
     );
 }

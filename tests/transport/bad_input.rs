@@ -126,3 +126,13 @@ fn an_error_converts_to_io_error_and_back() {
         assert_eq!(error.downcast::<Error>().unwrap().kind(), ErrorKind::AddressInUse);
     });
 }
+
+#[test]
+fn an_errors_source_is_that_of_the_system_or_the_codec() {
+    use std::error::Error as _;
+    let error = Message::new("text").unwrap().header::<u32>().unwrap_err();
+    assert!(error.source().unwrap().is::<rmp_serde::decode::Error>());
+    let error = run(async { Link::Tcp.context().connect("no port").await.unwrap_err() });
+    assert!(error.source().unwrap().is::<std::io::Error>());
+    assert!(Error::new(ErrorKind::Other, "mine").source().is_none());
+}

@@ -167,3 +167,51 @@ fn an_abort_fails_pending_calls_at_both_ends() {
         },
     );
 }
+
+#[test]
+fn an_endpoint_has_an_id_and_says_whether_it_has_closed() {
+    pair(
+        async |Side { context, endpoint, peer, .. }| {
+            let second = peer.accept(context).await;
+            assert_eq!(endpoint.clone().id(), endpoint.id());
+            assert_ne!(second.id(), endpoint.id());
+            assert!(!second.is_closed() && second.close_reason().is_none());
+            peer.meet().await;
+            second.closed().await;
+            assert_eq!(second.close_reason().unwrap().kind(), ErrorKind::Closed);
+            assert!(second.is_closed() && !endpoint.is_closed());
+        },
+        async |Side { context, peer, .. }| {
+            let second = peer.connect(context).await;
+            peer.meet().await;
+            second.close().await.unwrap();
+        },
+    );
+}
+
+#[test]
+fn wait_idle_lets_a_close_in_the_background_finish_before_the_process_exits() {
+    let client = Role::new(async |parent, link: Link| {
+        let context = link.context();
+        context.wait_idle().await;
+        let endpoint = parent.connect(&context).await;
+        assert_pending(context.wait_idle()).await;
+        for seed in 0..100 {
+            endpoint.send(TAG, pattern(seed, 20 * KIB)).await.unwrap();
+        }
+        drop(endpoint);
+        context.wait_idle().await;
+        std::process::exit(0);
+    });
+    for link in Link::ALL {
+        run(async {
+            let peer = client.spawn(link);
+            let endpoint = peer.accept(&link.context()).await;
+            peer.join().await;
+            for seed in 0..100 {
+                assert_frame(&endpoint.recv(TAG).await.unwrap(), seed, 20 * KIB);
+            }
+            assert_eq!(endpoint.closed().await.kind(), ErrorKind::Closed);
+        });
+    }
+}

@@ -51,3 +51,28 @@ fn a_message_counts_once_on_any_channel_and_counts_survive_a_close() {
         },
     );
 }
+
+#[test]
+fn a_context_adds_up_its_connections_and_remembers_those_that_have_gone() {
+    pair(
+        async |Side { context, endpoint, peer, .. }| {
+            let second = peer.accept(context).await;
+            endpoint.send(TAG, pattern(1, 100)).await.unwrap();
+            second.send(TAG, pattern(1, 1000)).await.unwrap();
+            second.recv(TAG).await.unwrap();
+            let both = context.stats();
+            assert_eq!((host(both.sent), host(both.received)), ((2, 1100), (1, 10)));
+            peer.meet().await;
+            second.close().await.unwrap();
+            drop(second);
+            assert_usable(endpoint).await;
+            assert_eq!(host(context.stats().sent), (3, 1100 + MIB));
+        },
+        async |Side { context, endpoint, peer, .. }| {
+            let second = peer.connect(context).await;
+            second.send(TAG, pattern(1, 10)).await.unwrap();
+            peer.meet().await;
+            assert_usable(endpoint).await;
+        },
+    );
+}

@@ -72,7 +72,7 @@ impl Cluster {
             conduct(&mut cluster, job, nodes).await
         };
         let outcome = outcome.await;
-        let end = Directive::End(outcome.as_ref().map(drop).map_err(|error| format!("{error:#}")));
+        let end = Directive::End(outcome.as_ref().map(drop).map_err(ucx_comm::tools::describe));
         join_all(cluster.0.values().map(|member| last_words(&member.endpoint, &end))).await;
         outcome
     }
@@ -184,13 +184,13 @@ impl Crew for Cluster {
 /// A worker's peers may notice its death before its own node does. This waits for the failure
 /// behind such a `complaint`, and failing that gives all the complaints.
 async fn inquest(complaint: Error, others: impl Stream<Item = Error>) -> Error {
-    let mut complaints = vec![format!("{complaint:#}")];
+    let mut complaints = vec![ucx_comm::tools::describe(&complaint)];
     let mut others = pin!(others.take_until(sleep(INQUEST)));
     while let Some(error) = others.next().await {
         if !blames_peer(&error) {
             return error;
         }
-        complaints.push(format!("{error:#}"));
+        complaints.push(ucx_comm::tools::describe(&error));
     }
     anyhow!(complaints.join("; "))
 }
@@ -230,7 +230,7 @@ pub async fn join(server: &Address, args: &Args) -> Result<()> {
     send(&endpoint, &hello).await.context(LOST_SERVER)?;
 
     let Err(error) = relay(&endpoint, &plan, args).await else { return Ok(()) };
-    let report: Answers<Value> = Err(format!("{error:#}"));
+    let report: Answers<Value> = Err(ucx_comm::tools::describe(&error));
     if !blames_peer(&error) {
         last_words(&endpoint, &report).await;
         return Err(error);

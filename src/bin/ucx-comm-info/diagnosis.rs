@@ -34,7 +34,7 @@ impl Problem {
 }
 
 pub fn no_ucx(error: &anyhow::Error) -> Problem {
-    Problem::new(format!("{error:#}"), "install UCX 1.18 or later, as --fetch-ucx does")
+    Problem::new(ucx_comm::tools::describe(error), "install UCX 1.18 or later, as --fetch-ucx does")
         .suspecting(&["LIBUCX_DIR", "UCX_TLS", "UCX_NET_DEVICES"])
 }
 

@@ -141,7 +141,10 @@ impl SelfTest {
 
 impl From<Result<Route>> for SelfTest {
     fn from(result: Result<Route>) -> Self {
-        result.map_or_else(|error| Self::Failed { error: format!("{error:#}") }, Self::Verified)
+        result.map_or_else(
+            |error| Self::Failed { error: ucx_comm::tools::describe(&error) },
+            Self::Verified,
+        )
     }
 }
 

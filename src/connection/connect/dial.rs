@@ -61,9 +61,9 @@ pub(crate) async fn resolve(
     });
     let remedy =
         "write it as host:port, such as 127.0.0.1:8786, or parse a ucx:// address as an `Address`";
-    let mut found = found
-        .await
-        .map_err(|cause| error!(InvalidAddress, "the address is wrong: {cause}; {remedy}"))?;
+    let mut found = found.await.map_err(
+        |cause| error!(InvalidAddress from cause, "the address is wrong: {cause}; {remedy}"),
+    )?;
     if found.is_empty() {
         return Err(error!(InvalidAddress, "the address names no host; {remedy}"));
     }

@@ -10,6 +10,7 @@ use super::network;
 use super::shared_memory::{self, Shared};
 use super::stream::Stream;
 use crate::connection::any::Connection;
+use crate::connection::census::Busy;
 use crate::connection::link::Link;
 use crate::connection::native::{self, NativePeer, Terms};
 use crate::connection::python::{self, PythonPeer};
@@ -35,8 +36,8 @@ pub(super) async fn establish(
     let config = resources.config();
     let control = Endpoint::open(resources.engine(), to, config.detect_failure)
         .map_err(|status| network::unreachable(&resources, &name, status))?;
-    let id = next_connection_id()?;
-    let handshake = Handshake { resources: resources.clone(), control, listened, name, id };
+    let (id, busy) = (next_connection_id()?, resources.census().busy());
+    let handshake = Handshake { resources: resources.clone(), control, listened, name, id, busy };
     let connection = handshake.run(Instant::now().checked_add(config.connect_timeout)).await?;
     let Route { peer_addr: peer, transports, .. } = connection.route();
     tracing::debug!(%peer, %transports, "connected");
@@ -49,6 +50,7 @@ struct Handshake {
     listened: bool,
     name: String,
     id: u32,
+    busy: Busy,
 }
 
 /// The peer's tag, and what UCX said of the endpoint before the greeting. It may add lanes later.
@@ -68,7 +70,7 @@ impl Handshake {
         }
         let (peer, link, local) = self.in_time(deadline, self.with_rust(greeted)).await?;
         self.control.watch_link(self.resources.config().dead_peer_timeout);
-        let endpoints = Endpoints::new(self.control, local);
+        let endpoints = Endpoints::new(self.control, local, self.busy);
         self.resources.runtime().spawn(native::supervise(link.clone(), endpoints));
         Ok(Connection::Native(Arc::new(NativePeer::new(link, peer.limits))))
     }
@@ -114,9 +116,9 @@ impl Handshake {
         let lanes = self.control.lanes();
         let route = self.route(&greeted, lanes.as_ref().unwrap_or(&greeted.lanes), true);
         let session = python::Session::new(greeted.peer_addr, ours);
-        let link = Arc::new(Link::new(self.resources.clone(), &self.control, route, session));
+        let link = Link::new(self.resources.clone(), &self.control, route, session);
         let socket = self.control.watch_link(self.resources.config().dead_peer_timeout);
-        let endpoints = Endpoints::new(self.control, None);
+        let endpoints = Endpoints::new(self.control, None, self.busy);
         self.resources.runtime().spawn(python::supervise(link.clone(), endpoints, theirs, socket));
         Connection::Python(Arc::new(PythonPeer::new(link, ours, theirs)))
     }
@@ -138,7 +140,7 @@ impl Handshake {
         route.link.direct = remote.is_some();
         let terms = Terms { listened: self.listened, their_limits: peer.limits, borrower, remote };
         let session = native::Session::new(resources.config(), &route, data.id(), terms);
-        let link = Arc::new(Link::new(resources.clone(), data, route, session));
+        let link = Link::new(resources.clone(), data, route, session);
 
         // Records may follow this step, so it comes after the session is there to take them. The
         // flush makes sure that the peer has it, even if this process exits at once.

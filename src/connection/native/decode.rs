@@ -157,7 +157,7 @@ impl Decoder {
         };
         borrower.view(loan, len).map_err(|cause| {
             error!(
-                ConnectionLost,
+                ConnectionLost from cause,
                 "cannot map the memory that the peer lent ({cause}); it may have died"
             )
         })

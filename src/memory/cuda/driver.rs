@@ -31,7 +31,7 @@ pub fn cuda_device_count() -> Result<usize> {
     }
     let count = result::init().and_then(|()| result::device::get_count()).map_err(|cause| {
         error!(
-            Cuda,
+            Cuda from cause,
             "no GPU: CUDA reports {:?}; check CUDA_VISIBLE_DEVICES and the driver", cause.0
         )
     })?;
@@ -74,17 +74,27 @@ impl Device {
         Self(ordinal).gpu().map(|_| Self(ordinal))
     }
 
-    pub(super) fn gpu(self) -> Result<&'static Gpu> {
+    /// Fails unless there is such a GPU. This creates no CUDA context.
+    pub(crate) fn check(ordinal: usize) -> Result<()> {
+        Self(ordinal).slot().map(drop)
+    }
+
+    fn slot(self) -> Result<&'static OnceLock<&'static Gpu>> {
         type Slots = Vec<OnceLock<&'static Gpu>>;
         static GPUS: LazyLock<Result<Slots>> =
             LazyLock::new(|| Ok(vec![OnceLock::new(); cuda_device_count()?]));
-        static OPENING: Mutex<()> = Mutex::new(());
 
         let gpus = GPUS.as_ref().map_err(Clone::clone)?;
-        let slot = gpus.get(self.0).ok_or_else(|| {
+        gpus.get(self.0).ok_or_else(|| {
             let (ordinal, count) = (self.0, gpus.len());
             error!(Cuda, "there is no GPU {ordinal}: CUDA sees {count}; check CUDA_VISIBLE_DEVICES")
-        })?;
+        })
+    }
+
+    pub(super) fn gpu(self) -> Result<&'static Gpu> {
+        static OPENING: Mutex<()> = Mutex::new(());
+
+        let slot = self.slot()?;
         if let Some(gpu) = slot.get() {
             return Ok(gpu);
         }
@@ -137,7 +147,7 @@ impl Device {
 
     fn full(self, len: usize, cause: DriverError) -> crate::Error {
         error!(
-            OutOfMemory,
+            OutOfMemory from cause,
             "cannot allocate {len} bytes for GPU {} ({:?}); free some memory, or receive to the host",
             self.0,
             cause.0
@@ -209,6 +219,6 @@ pub(super) trait Doing<T> {
 
 impl<T> Doing<T> for Result<T, DriverError> {
     fn doing(self, what: &str) -> Result<T> {
-        self.map_err(|cause| error!(Cuda, "CUDA failed while {what}: {:?}", cause.0))
+        self.map_err(|cause| error!(Cuda from cause, "CUDA failed while {what}: {:?}", cause.0))
     }
 }

@@ -41,7 +41,7 @@ impl Kernel {
         }
         let (sender, loaded) = oneshot::channel();
         thread::Builder::new().spawn(move || drop(sender.send(self.load()))).map_err(|cause| {
-            error!(Other, "cannot start a thread to load the copy kernel: {cause}")
+            error!(Other from cause, "cannot start a thread to load the copy kernel: {cause}")
         })?;
         loaded.await.map_err(|_| error!(Cuda, "the thread that loads the copy kernel panicked"))?
     }
