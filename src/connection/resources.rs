@@ -9,7 +9,7 @@ use super::census::Census;
 use super::config::Config;
 use super::workers::LocalWorkers;
 use crate::memory::{DevicePool, HostPool, PoolOptions, Staging};
-use crate::progress::{Engine, shutdown};
+use crate::progress::{Engine, Poller, shutdown};
 use crate::same_host::Lender;
 use crate::transfer::Route;
 use crate::ucp::settings::{self, Scope, Setting};
@@ -54,10 +54,13 @@ impl Resources {
         let network = ucp::Context::new(settings::to_apply(&settings, Scope::Network))?;
         let shares = config.shared_memory
             && settings::add_shared_memory(&mut settings, network.supports_cuda());
+        let poller = Poller::start(&runtime, config.spin);
         let (engine, driver) =
-            Engine::start(Worker::new(network.clone())?, &runtime, config.spin, NETWORK_BURST)?;
+            Engine::start(Worker::new(network.clone())?, &poller, NETWORK_BURST)?;
         let resources = Self {
-            local: shares.then(|| LocalWorkers::new(&config, &settings, &runtime).ok()).flatten(),
+            local: shares
+                .then(|| LocalWorkers::new(&config, &settings, &runtime, &poller).ok())
+                .flatten(),
             staging: Arc::default(),
             warned_of_staging: Once::new(),
             config,

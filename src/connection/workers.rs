@@ -5,7 +5,6 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Once};
-use std::time::Duration;
 
 use bytes::Buf;
 use parking_lot::Mutex;
@@ -15,7 +14,7 @@ use tokio::task::JoinHandle;
 
 use super::config::Config;
 use super::descriptors;
-use crate::progress::{Endpoint, Engine, shutdown};
+use crate::progress::{Endpoint, Engine, Poller, shutdown};
 use crate::ucp::settings::{self, Scope, Setting};
 use crate::ucp::{self, Destination, Worker};
 use crate::{ErrorKind, Result, error, same_host};
@@ -26,7 +25,7 @@ const BURST: u32 = 32;
 pub(super) struct LocalWorkers {
     settings: Vec<Setting>,
     runtime: Handle,
-    spin: Duration,
+    poller: Arc<Poller>,
     /// The first context that was made, kept for later workers.
     context: Mutex<Option<Arc<ucp::Context>>>,
     slots: Arc<Semaphore>,
@@ -41,12 +40,13 @@ impl LocalWorkers {
         config: &Config,
         settings: &[Setting],
         runtime: &Handle,
+        poller: &Arc<Poller>,
     ) -> std::io::Result<Arc<Self>> {
         let direct = settings::allows_direct_copies(settings);
         Ok(Arc::new(Self {
             settings: settings.to_vec(),
             runtime: runtime.clone(),
-            spin: config.spin,
+            poller: poller.clone(),
             context: Mutex::default(),
             slots: Arc::new(Semaphore::new(config.shared_memory_peers.min(Semaphore::MAX_PERMITS))),
             host: host_id(settings)?,
@@ -77,7 +77,7 @@ impl LocalWorkers {
             let address = worker.address().map_err(|status| {
                 status.explain(ErrorKind::Other, "a worker has no address", "")
             })?;
-            let (engine, driver) = Engine::start(worker, &workers.runtime, workers.spin, BURST)?;
+            let (engine, driver) = Engine::start(worker, &workers.poller, BURST)?;
             Ok((LocalWorker { engine, driver, _slot: slot }, address))
         });
         starting.await.map_err(|_| shutdown())?

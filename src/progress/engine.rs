@@ -21,6 +21,7 @@ use super::deferred::{Deferred, contain};
 use super::driver::{self, Mode};
 use super::job::Job;
 use super::pace;
+use super::poller::Poller;
 use super::sessions::Sessions;
 use crate::ucp::{self, Completion, Freeze, Request, Status, Worker};
 use crate::{Result, error};
@@ -86,10 +87,10 @@ impl Engine {
     /// Returns the engine, and its driver's task on `runtime`.
     pub(crate) fn start(
         mut worker: Worker,
-        runtime: &Handle,
-        spin: Duration,
+        poller: &Arc<Poller>,
         burst: u32,
     ) -> Result<(Arc<Self>, tokio::task::JoinHandle<()>)> {
+        let (runtime, spin) = (&poller.runtime, poller.spin);
         let descriptor = worker.descriptor().map_err(|cause| {
             error!(Other from cause, "cannot wait on a UCX worker: {cause}; check the limit on open files")
         })?;
