@@ -1,147 +1,197 @@
-//! The task that progresses a worker when nobody else does, and sleeps when there is nothing to do.
+//! The progress loop: one task that polls the workers that are active, and sleeps once for them all.
+//!
+//! A worker that has gone quiet is armed and forgotten, until its descriptor or a task calls the loop
+//! back. So a round costs nothing for idle peers.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use tokio::io::unix::AsyncFd;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::Engine;
-use super::pace::{self, Crowding};
+use super::core::{Arming, Visit};
+use super::engine::{Call, Driver, Engine};
+use super::pace::{self, Competition};
+use super::spin::{Awaited, SpinPolicy};
 
-/// The driver yields after this many bursts of turns in which nothing happened.
-const IDLE_BURSTS: u32 = 2;
-/// For how many spin times the driver keeps polling after the last event: with nothing in flight,
-/// with a transfer in flight, and after a GPU transfer, whose steps are that far apart.
-const LINGER: u32 = 5;
-const LINGER_IN_FLIGHT: u32 = 25;
-const LINGER_FOR_GPU: u32 = 150;
-/// How often a driver on standby checks that tasks are still progressing the worker.
+/// How often the loop checks that tasks are still progressing a worker themselves.
 const STANDBY: Duration = Duration::from_millis(1);
+/// While others keep the loop going, a worker is armed once it has been quiet for this long.
+const QUIET: Duration = Duration::from_millis(1);
 /// UCX is taken to be stalled once it has refused this many times in a row to be armed.
 const REFUSALS: u32 = 8;
 /// The longest pause while UCX cannot be armed, which it cannot while a peer's queue is full.
 const LONGEST_STALL: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Mode {
-    Running,
-    /// Tasks are progressing the worker. It is not armed, so its peers make no system calls.
-    Standby,
-    Armed,
-    /// Polling on a timer, because UCX refuses to be armed.
-    Stalled,
-    Stopping,
+/// The loop runs until the last clone of the result has been dropped.
+pub(super) fn start(runtime: &Handle, spin: Duration) -> Driver {
+    let (caller, calls) = unbounded_channel();
+    let invites_spinning = Arc::new(AtomicBool::new(!spin.is_zero()));
+    let progress = Loop {
+        calls,
+        active: Vec::new(),
+        policy: SpinPolicy::new(spin, Instant::now()),
+        competition: Competition::default(),
+        invites_spinning: invites_spinning.clone(),
+    };
+    runtime.spawn(progress.run());
+    Driver::new(caller, invites_spinning, spin)
 }
 
-pub(super) fn drive(engine: Arc<Engine>, descriptor: OwnedFd) -> impl Future<Output = ()> {
-    // Made here, so that the worker is shut down even if the task is never polled.
-    let (last_event, crowding) = (Instant::now(), Crowding::default());
-    let mut driver = Driver { engine, last_event, crowding, on_gpu: false, refusals: 0 };
-    async move {
-        match crate::ucp::watch(descriptor) {
-            Ok(descriptor) => driver.run(&descriptor).await,
-            Err(cause) => tracing::error!("cannot wait on a UCX worker: {cause}"),
-        }
-        let _ = tokio::task::spawn_blocking(move || drop(driver)).await;
-    }
+struct Loop {
+    calls: UnboundedReceiver<Call>,
+    /// The workers that are not armed.
+    active: Vec<Active>,
+    policy: SpinPolicy,
+    competition: Competition,
+    /// Whether a task that has to wait may poll its worker itself.
+    invites_spinning: Arc<AtomicBool>,
 }
 
-struct Driver {
+struct Active {
     engine: Arc<Engine>,
     last_event: Instant,
-    crowding: Crowding,
+    /// Set while it is left to tasks, or cannot be armed.
+    resting_until: Option<Instant>,
     on_gpu: bool,
     /// How often in a row UCX has refused to be armed.
     refusals: u32,
 }
 
-impl Driver {
-    async fn run(&mut self, descriptor: &AsyncFd<OwnedFd>) {
+/// What one round of the active workers has found.
+#[derive(Default)]
+struct Round {
+    polled: usize,
+    busy: bool,
+    woke_a_task: bool,
+    awaited: Awaited,
+}
+
+enum Next {
+    /// Let the thread's other tasks run.
+    Yield,
+    Sleep(Option<Instant>),
+}
+
+impl Loop {
+    async fn run(mut self) {
         loop {
-            let mode = self.work();
+            let next = self.work();
             pace::yielded();
-            let kicked = self.engine.kick.notified();
-            match mode {
-                Mode::Running => tokio::task::yield_now().await,
-                Mode::Standby => drop(tokio::time::timeout(STANDBY, kicked).await),
-                Mode::Stalled => {
-                    let pause = LONGEST_STALL.min(self.last_event.elapsed() / 8);
-                    let _ = tokio::time::timeout(pause, kicked).await;
+            let call = match next {
+                Next::Yield => {
+                    tokio::task::yield_now().await;
+                    continue;
                 }
-                Mode::Armed => tokio::select! {
-                    biased;
-                    ready = descriptor.readable() => match ready {
-                        Ok(mut ready) => ready.clear_ready(),
-                        Err(_) => return,
-                    },
-                    () = kicked => {}
-                },
-                Mode::Stopping => return,
+                Next::Sleep(None) => self.calls.recv().await,
+                Next::Sleep(Some(until)) => {
+                    let called = tokio::time::timeout_at(until.into(), self.calls.recv()).await;
+                    let Ok(call) = called else { continue };
+                    call
+                }
+            };
+            let Some(call) = call else { return };
+            self.answer(call);
+        }
+    }
+
+    fn answer(&mut self, call: Call) {
+        match call {
+            Call::Armed(engine) => self.active.push(Active {
+                engine,
+                last_event: Instant::now(),
+                resting_until: None,
+                on_gpu: false,
+                refusals: 0,
+            }),
+            Call::Resting(engine) => {
+                let called = self.active.iter_mut().find(|one| Arc::ptr_eq(&one.engine, &engine));
+                called.into_iter().for_each(|one| one.resting_until = None);
             }
         }
     }
 
     /// Works for at most one slice, and decides how to wait.
-    fn work(&mut self) -> Mode {
-        let engine = &*self.engine;
-        let mut core = engine.lock();
-        if core.driver == Mode::Stopping || core.worker.is_none() {
-            return Mode::Stopping;
+    fn work(&mut self) -> Next {
+        while let Ok(call) = self.calls.try_recv() {
+            self.answer(call);
         }
-        if core.spinning || (std::mem::take(&mut core.spun) && !core.needs_driver()) {
-            core.driver = Mode::Standby;
-            return Mode::Standby;
-        }
-        core.driver = Mode::Running;
-
         let start = Instant::now();
-        let mut idle_bursts = 0;
-        while idle_bursts < IDLE_BURSTS {
-            let busy = core.burst();
-            let woke = core.later.wakes_a_task();
-            core = engine.run_jobs(core);
-            if woke || core.spinning || (busy && start.elapsed() >= pace::SLICE) {
-                self.last_event = Instant::now();
-                return Mode::Running;
+        let mut now = start;
+        let round = loop {
+            let round = self.poll_all(now);
+            if !round.busy {
+                break round;
             }
-            idle_bursts += u32::from(!busy);
-        }
-
-        let now = Instant::now();
-        let active = std::mem::take(&mut core.active) || !core.jobs.is_empty();
-        if active {
-            self.last_event = now;
-        }
-        let (idle, stopping) = (now - self.last_event, core.driver == Mode::Stopping);
-        let (Ok(worker), false) = (core.worker(), stopping) else { return Mode::Stopping };
-        self.on_gpu |= worker.take_used_device();
-        let linger = match (self.on_gpu, worker.has_requests()) {
-            (true, _) => LINGER_FOR_GPU,
-            (false, true) => LINGER_IN_FLIGHT,
-            (false, false) => LINGER,
-        };
-        if active || (idle <= engine.spin.saturating_mul(linger) && !self.crowding.is_on(now)) {
-            drop(core);
-            if idle > engine.spin {
-                self.crowding.yield_core(now);
+            self.policy.busy(now);
+            now = Instant::now();
+            if round.woke_a_task || now - start >= pace::SLICE {
+                self.invite(now, round.polled);
+                return Next::Yield;
             }
-            return Mode::Running;
-        }
-        self.on_gpu = false;
-        // A refusal is usually a stale signal, which the attempt has cleared.
-        self.refusals = if worker.arm() { 0 } else { self.refusals.saturating_add(1) };
-        core.driver = match self.refusals {
-            0 => Mode::Armed,
-            refusals if refusals > REFUSALS && idle > STANDBY => Mode::Stalled,
-            _ => Mode::Running,
         };
-        core.driver
+        let polls = round.polled > 0
+            && self.policy.idle(now, round.awaited)
+            && self.competition.allows_polling(now, self.policy.waited(now));
+        self.arm(now, if polls { QUIET } else { Duration::ZERO });
+        self.invite(now, round.polled);
+        if self.active.iter().any(|one| one.resting_until.is_none()) {
+            return Next::Yield;
+        }
+        Next::Sleep(self.active.iter().filter_map(|one| one.resting_until).min())
     }
-}
 
-impl Drop for Driver {
-    fn drop(&mut self) {
-        self.engine.shut_down();
+    fn poll_all(&mut self, now: Instant) -> Round {
+        let (mut round, sharing) = (Round::default(), self.active.len());
+        self.active.retain_mut(|one| {
+            if one.resting_until.take_if(|until| *until <= now).is_none()
+                && one.resting_until.is_some()
+            {
+                return true;
+            }
+            match one.engine.visit(sharing) {
+                Visit::Stopped => return false,
+                Visit::LeftToTasks => one.resting_until = Some(now + STANDBY),
+                Visit::Polled { busy, woke_a_task, used_device, awaited } => {
+                    one.on_gpu |= used_device;
+                    if busy {
+                        one.last_event = now;
+                    }
+                    round.polled += 1;
+                    round.busy |= busy;
+                    round.woke_a_task |= woke_a_task;
+                    round.awaited =
+                        round.awaited.max(if one.on_gpu { Awaited::GpuTransfer } else { awaited });
+                }
+            }
+            true
+        });
+        round
+    }
+
+    /// Arms the workers that have been `quiet` for so long, and forgets them.
+    fn arm(&mut self, now: Instant, quiet: Duration) {
+        self.active.retain_mut(|one| {
+            let idle = now - one.last_event;
+            if one.resting_until.is_some() || idle < quiet || (one.on_gpu && !quiet.is_zero()) {
+                return true;
+            }
+            one.on_gpu = false;
+            let may_stall = one.refusals >= REFUSALS && idle > STANDBY;
+            match one.engine.arm(may_stall) {
+                Arming::Armed => return false,
+                Arming::Busy => one.refusals = 0,
+                Arming::Refused => one.refusals += 1,
+                Arming::Stalled => one.resting_until = Some(now + LONGEST_STALL.min(idle / 8)),
+            }
+            true
+        });
+    }
+
+    /// A task that polls one worker keeps the loop from the others, and the core from other threads.
+    fn invite(&self, now: Instant, polled: usize) {
+        let invites = polled <= 1 && self.policy.pays() && !self.competition.is_recent(now);
+        self.invites_spinning.store(invites, Ordering::Relaxed);
     }
 }

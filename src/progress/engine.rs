@@ -1,70 +1,72 @@
-//! A worker under its lock, progressed by whoever is waiting on it.
+//! A worker under its lock, progressed by the context's loop, or by a task that waits on it.
 //!
-//! No waker and no user's destructor runs under the lock: they are put off in [`Deferred`] until the
-//! [`Guard`] is dropped. Operations of several steps are futures that the engine owns, [`Job`]s, so
-//! they finish whatever becomes of the task that started them.
+//! No waker and no user's destructor runs under the lock: they are put off until the [`Guard`] is
+//! dropped. Operations of several steps are futures that the engine owns, [`Job`]s, so they finish
+//! whatever becomes of the task that started them.
 
-use std::collections::VecDeque;
 use std::ops::{Deref, DerefMut};
-use std::pin::Pin;
-use std::sync::Arc;
+use std::os::fd::OwnedFd;
+use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use async_task::Runnable;
 use parking_lot::{Mutex, MutexGuard};
-use smallvec::SmallVec;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::task::JoinHandle;
 
-use super::deferred::{Deferred, contain};
-use super::driver::{self, Mode};
+use super::core::{Arming, Core, Visit, Watch};
 use super::job::Job;
 use super::pace;
 use super::poller::Poller;
-use super::sessions::Sessions;
-use crate::ucp::{self, Completion, Freeze, Request, Status, Worker};
+use crate::ucp::{self, Freeze, Request, Worker};
 use crate::{Result, error};
-
-/// After this many spins in a row were wasted, 2 to this power waits go by between spins.
-const MOST_MISSES: u32 = 6;
 
 pub(crate) struct Engine {
     core: Mutex<Core>,
-    /// Wakes the driver.
-    pub(super) kick: Notify,
-    pub(super) spin: Duration,
+    this: Weak<Self>,
+    driver: Driver,
     runtime: Handle,
+    stopping: Notify,
 }
 
-pub(crate) struct Core {
-    pub(super) worker: Option<Worker>,
-    pub(super) sessions: Sessions,
-    pub(super) later: Deferred,
-    pub(super) jobs: VecDeque<Runnable>,
-    pub(super) driver: Mode,
-    /// A task is progressing the worker, and will call the driver when it stops.
-    pub(super) spinning: bool,
-    /// A task has progressed the worker since the driver last looked.
-    pub(super) spun: bool,
-    /// Something has happened since the driver last looked.
-    pub(super) active: bool,
-    /// Something has happened that a sleeping driver may need to know.
-    changed: bool,
-    /// How many idle turns take about a microsecond.
-    burst: u32,
-    misses: u32,
-    skips: u32,
+/// The way to an engine's progress loop.
+#[derive(Clone)]
+pub(super) struct Driver {
+    calls: UnboundedSender<Call>,
+    invites_spinning: Arc<AtomicBool>,
+    spin: Duration,
+}
+
+impl Driver {
+    pub(super) fn new(
+        calls: UnboundedSender<Call>,
+        invites_spinning: Arc<AtomicBool>,
+        spin: Duration,
+    ) -> Self {
+        Self { calls, invites_spinning, spin }
+    }
+}
+
+/// Asks the loop to poll a worker: one that it has forgotten, or one that it looks at on a timer.
+pub(super) enum Call {
+    Armed(Arc<Engine>),
+    Resting(Arc<Engine>),
 }
 
 /// How a wait begins.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum WaitMode {
-    /// Progress the worker for the spin time: the answer is likely to come sooner than a wake-up.
+    /// Progress the worker for the spin time, if the answer is likely to come sooner than a wake-up
+    /// and nothing else wants the thread.
     Spin,
     /// Take one turn, because the answer may depend on another task of this thread.
     Glance,
-    /// Leave it to the driver.
+    /// Leave it to the loop.
     Sleep,
 }
 
@@ -82,36 +84,52 @@ enum Phase {
 }
 
 impl Engine {
-    /// `burst` is the number of idle turns between looks at the clock and at other threads.
+    /// `burst` is the number of idle turns that take about a microsecond.
     ///
-    /// Returns the engine, and its driver's task on `runtime`.
+    /// Returns the engine, and the task that destroys its worker when it is stopped.
     pub(crate) fn start(
         mut worker: Worker,
         poller: &Arc<Poller>,
         burst: u32,
-    ) -> Result<(Arc<Self>, tokio::task::JoinHandle<()>)> {
-        let (runtime, spin) = (&poller.runtime, poller.spin);
+    ) -> Result<(Arc<Self>, JoinHandle<()>)> {
         let descriptor = worker.descriptor().map_err(|cause| {
             error!(Other from cause, "cannot wait on a UCX worker: {cause}; check the limit on open files")
         })?;
-        let core = Mutex::new(Core {
-            worker: Some(worker),
-            sessions: Sessions::default(),
-            later: Deferred::default(),
-            jobs: VecDeque::new(),
-            driver: Mode::Running,
-            spinning: false,
-            spun: false,
-            active: false,
-            changed: false,
-            burst,
-            misses: 0,
-            skips: 0,
+        let engine = Arc::new_cyclic(|this| Self {
+            core: Mutex::new(Core::new(worker, burst)),
+            this: this.clone(),
+            driver: poller.assign(),
+            runtime: poller.runtime().clone(),
+            stopping: Notify::new(),
         });
-        let engine = Arc::new(Self { core, kick: Notify::new(), spin, runtime: runtime.clone() });
         ucp::freeze_at_exit(Arc::<Self>::downgrade(&engine));
-        let driver = runtime.spawn(driver::drive(engine.clone(), descriptor));
-        Ok((engine, driver))
+        // Made here, so that the worker is shut down even if the task is never polled.
+        let owner = Owner(engine.clone());
+        let task = engine.runtime.spawn(async move {
+            owner.0.pass_on_signals(descriptor).await;
+            let _ = tokio::task::spawn_blocking(move || drop(owner)).await;
+        });
+        Ok((engine, task))
+    }
+
+    /// Calls the loop whenever the worker's descriptor becomes readable, until the engine is stopped.
+    async fn pass_on_signals(&self, descriptor: OwnedFd) {
+        let descriptor = match ucp::watch(descriptor) {
+            Ok(descriptor) => descriptor,
+            Err(cause) => return tracing::error!("cannot wait on a UCX worker: {cause}"),
+        };
+        let mut stopped = pin!(self.stopping.notified());
+        loop {
+            self.lock().note_signal();
+            tokio::select! {
+                biased;
+                () = &mut stopped => return,
+                ready = descriptor.readable() => match ready {
+                    Ok(mut ready) => ready.clear_ready(),
+                    Err(_) => return,
+                },
+            }
+        }
     }
 
     #[inline]
@@ -126,30 +144,47 @@ impl Engine {
 
     /// Progresses the worker once.
     pub(crate) fn glance(&self) {
+        self.lock().turn();
+    }
+
+    /// Progresses the worker for the loop, which has `sharing` workers in all, and polls its jobs.
+    pub(super) fn visit(&self, sharing: usize) -> Visit {
         let mut core = self.lock();
-        core.changed |= core.turn();
+        if let Some(visit) = core.start_visit(sharing) {
+            return visit;
+        }
+        // A job that ends wakes its task without our knowing.
+        let woke_a_task = core.has_deferred() || core.jobs_due() > 0;
+        if woke_a_task {
+            core = self.run_jobs(core);
+        }
+        core.end_visit(woke_a_task)
+    }
+
+    pub(super) fn arm(&self, may_stall: bool) -> Arming {
+        self.lock().arm(may_stall)
     }
 
     /// Polls `check` until it gives a value. If it is given a waker and gives none, it must see to
     /// it that the waker is woken when it might.
     #[inline(always)]
-    pub(crate) fn poll_until<T>(
+    pub(super) fn poll_until<T>(
         &self,
         cx: &mut Context<'_>,
         mode: WaitMode,
         mut check: impl FnMut(&mut Core, Option<&Waker>) -> Option<T>,
     ) -> Poll<T> {
         let mut core = self.lock();
-        let mut phase =
-            if mode == WaitMode::Sleep || core.spinning { Phase::Asleep } else { Phase::Fresh };
+        let mut phase = if mode == WaitMode::Sleep || core.is_spinning() {
+            Phase::Asleep
+        } else {
+            Phase::Fresh
+        };
         loop {
             let value = check(&mut core, matches!(phase, Phase::Asleep).then_some(cx.waker()));
             match (value, &phase) {
                 (Some(value), Phase::Turning { spins, .. }) => {
-                    (core.spinning, core.spun) = (false, true);
-                    if *spins {
-                        (core.misses, core.skips) = (0, 0);
-                    }
+                    core.end_spinning(*spins);
                     return Poll::Ready(value);
                 }
                 (Some(value), _) => return Poll::Ready(value),
@@ -167,53 +202,47 @@ impl Engine {
         phase: &mut Phase,
     ) -> Guard<'a> {
         let Phase::Turning { spins, busy, clock } = phase else {
-            let spins = mode == WaitMode::Spin && core.skips == 0 && !self.spin.is_zero();
-            core.skips = core.skips.saturating_sub(1);
-            core.spinning = true;
-            let busy = if spins { core.burst() } else { core.turn() };
-            core.changed |= busy;
+            let wants = pace::has_thread_to_itself(std::ptr::from_ref(self).addr())
+                && mode == WaitMode::Spin
+                && self.driver.invites_spinning.load(Ordering::Relaxed);
+            let spins = core.start_spinning(wants);
+            let busy = if spins { core.burst(1) } else { core.turns_cheaply() && core.turn() };
             *phase = Phase::Turning { spins, busy, clock: None };
             return core;
         };
         // A task that has just been woken may need this thread.
-        let mut stops = !*spins || core.later.wakes_a_task();
+        let (mut stops, mut missed) = (!*spins || core.wakes_a_task(), false);
         if !stops {
-            let now = Instant::now();
+            let (now, spin) = (Instant::now(), self.driver.spin);
             let (start, last_event) = clock.get_or_insert((now, now));
             if *busy {
                 *last_event = now;
             }
-            let missed = now - *last_event >= self.spin;
-            if missed {
-                core.skips = (1 << core.misses) - 1;
-                core.misses = MOST_MISSES.min(core.misses + 1);
-            }
-            stops = missed || now - *start >= pace::SLICE.max(self.spin);
+            missed = now - *last_event >= spin;
+            stops = missed || now - *start >= pace::SLICE.max(spin);
         }
         if stops {
             pace::yielded();
-            core.changed |= core.driver != Mode::Armed;
-            (core.spinning, *phase) = (false, Phase::Asleep);
+            core.give_up_spinning(missed);
+            *phase = Phase::Asleep;
             return core;
         }
-        let had_work = !core.jobs.is_empty() || core.has_completions();
+        let had_work = core.jobs_due() > 0 || core.has_completions();
         core = self.run_jobs(core);
         // What is awaited may be a job that has just ended, so a burst would only delay it.
-        *busy = had_work | if had_work { core.turn() } else { core.burst() };
-        core.changed |= *busy;
+        *busy = had_work | if had_work { core.turn() } else { core.burst(1) };
         core
     }
 
     /// Releases the lock, which runs what was put off, and polls the jobs that are due, for at most
     /// about a slice.
     #[inline]
-    pub(super) fn run_jobs<'a>(&'a self, core: Guard<'a>) -> Guard<'a> {
+    fn run_jobs<'a>(&'a self, core: Guard<'a>) -> Guard<'a> {
         drop(core);
         let mut core = self.lock();
-        let start = (core.jobs.len() > 1).then(Instant::now);
-        for _ in 0..core.jobs.len() {
-            let Some(job) = core.jobs.pop_front() else { break };
-            core.active = true;
+        let start = (core.jobs_due() > 1).then(Instant::now);
+        for _ in 0..core.jobs_due() {
+            let Some(job) = core.next_job() else { break };
             drop(core);
             pace::in_job(|| job.run());
             core = self.lock();
@@ -237,12 +266,8 @@ impl Engine {
     }
 
     fn schedule(&self, job: Runnable) {
-        let mut core = self.lock();
-        if core.worker.is_some() {
-            core.jobs.push_back(job);
-            core.changed = true;
-        } else {
-            drop(core);
+        let refused = self.lock().schedule(job);
+        if let Err(job) = refused {
             // Local copies outlive the worker. If the runtime has gone too, this drops the job.
             self.runtime.spawn(async { job.run() });
         }
@@ -257,88 +282,35 @@ impl Engine {
         Pin::new(job).poll(cx)
     }
 
-    /// Has the driver destroy the worker and end.
+    /// Has the worker destroyed.
     pub(crate) fn stop(&self) {
-        self.lock().driver = Mode::Stopping;
-        self.kick.notify_one();
+        self.stopping.notify_one();
     }
 
-    /// Destroys the worker, which takes milliseconds, and fails all that waits on it.
-    pub(super) fn shut_down(&self) {
-        let mut guard = self.lock();
-        let core = &mut *guard;
-        core.sessions.stopped(&mut core.later);
-        let (worker, jobs) = (core.worker.take(), std::mem::take(&mut core.jobs));
-        drop(guard);
-        drop(worker);
-        jobs.into_iter().for_each(Runnable::schedule);
+    fn call(&self, watch: Watch) {
+        if let Some(this) = self.this.upgrade() {
+            let call = if watch == Watch::Armed { Call::Armed(this) } else { Call::Resting(this) };
+            let _ = self.driver.calls.send(call);
+        }
     }
 }
 
 impl Freeze for Engine {
     fn freeze(&self) {
         if let Some(mut core) = self.core.try_lock_for(ucp::EXIT_WAIT) {
-            std::mem::forget(core.worker.take());
+            core.freeze();
         }
     }
 }
 
-impl Core {
-    pub(crate) fn worker(&mut self) -> Result<&mut Worker, Status> {
-        self.worker.as_mut().ok_or(Status::CANCELED)
-    }
+/// Destroys the worker when dropped, which takes milliseconds, and fails all that waits on it.
+struct Owner(Arc<Engine>);
 
-    /// Progresses the worker once, and says if anything happened.
-    #[inline]
-    pub(crate) fn turn(&mut self) -> bool {
-        let Self { worker: Some(worker), sessions, later, .. } = self else { return false };
-        let busy = worker.progress(&mut |record| sessions.record(record, later));
-        if busy {
-            sessions.after_progress(worker, later);
-            self.active = true;
-        }
-        busy
-    }
-
-    /// Takes turns until something happens, for about a microsecond, or just one if a job is due.
-    #[inline]
-    pub(super) fn burst(&mut self) -> bool {
-        (0..if self.jobs.is_empty() { self.burst } else { 1 }).any(|_| self.turn())
-    }
-
-    /// Whether something would be held up if nobody progressed the worker for a millisecond.
-    pub(super) fn needs_driver(&self) -> bool {
-        self.sessions.is_awaited()
-            || !self.jobs.is_empty()
-            || self.worker.as_ref().is_some_and(Worker::has_requests)
-    }
-
-    #[inline]
-    fn has_completions(&self) -> bool {
-        self.worker.as_ref().is_some_and(Worker::has_completions)
-    }
-
-    /// Whether the driver must be woken for what was done under the lock.
-    #[inline(always)]
-    fn calls_driver(&mut self) -> bool {
-        if let Some(worker) = &mut self.worker {
-            worker.handle_events();
-            let activity = worker.take_activity();
-            self.active |= activity.posted | activity.sent;
-            self.changed |= activity.posted;
-        }
-        if self.spinning || !std::mem::take(&mut self.changed) {
-            return false;
-        }
-        let calls = match self.driver {
-            Mode::Armed | Mode::Stalled => true,
-            Mode::Standby => self.needs_driver(),
-            Mode::Running | Mode::Stopping => false,
-        };
-        if calls {
-            self.driver = Mode::Running;
-        }
-        calls
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let (worker, jobs) = self.0.lock().stop();
+        drop(worker);
+        jobs.into_iter().for_each(Runnable::schedule);
     }
 }
 
@@ -369,22 +341,17 @@ impl Drop for Guard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         let Some(mut core) = self.core.take() else { return };
-        let kick = core.calls_driver();
-        if kick | core.has_completions() | !core.later.is_empty() {
-            unlock_and_run(self.engine, core, kick);
+        let call = core.call_due();
+        if call.is_some() | core.has_deferred() {
+            unlock_and_run(self.engine, core, call);
         }
     }
 }
 
 #[inline(never)]
-fn unlock_and_run(engine: &Engine, mut core: MutexGuard<'_, Core>, kick: bool) {
-    let deferred = core.later.take();
-    let completions: SmallVec<[Completion; 2]> =
-        core.worker.iter_mut().flat_map(Worker::take_completions).collect();
+fn unlock_and_run(engine: &Engine, mut core: MutexGuard<'_, Core>, call: Option<Watch>) {
+    let deferred = core.take_deferred();
     drop(core);
-    if kick {
-        engine.kick.notify_one();
-    }
-    completions.into_iter().for_each(|completion| contain(|| completion.run()));
+    call.into_iter().for_each(|watch| engine.call(watch));
     deferred();
 }

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod core;
 mod deferred;
 mod driver;
 mod endpoint;
@@ -13,6 +14,7 @@ pub(crate) mod pace;
 mod poller;
 mod session_ref;
 mod sessions;
+mod spin;
 mod wait;
 
 pub(crate) use deferred::Deferred;

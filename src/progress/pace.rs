@@ -11,7 +11,15 @@ pub(crate) const SLICE: Duration = Duration::from_micros(100);
 /// Reading the clock costs as much as a small send, so only every so many operations do.
 const OPERATIONS_PER_LOOK: u32 = 16;
 
-/// A yield of the core that takes this long has gone to other work.
+/// A task's yield that takes this long has gone to other tasks. It then does not spin for so many waits.
+const TASKS_RAN: Duration = Duration::from_micros(15);
+const WAITS_WITHOUT_SPINNING: u32 = 32;
+
+/// While it polls in vain, the loop offers its core to other threads this often.
+const OFFER_EVERY: Duration = Duration::from_micros(8);
+/// After one has taken it, the loop offers it at the start of each wait for this long.
+const WANTED: Duration = Duration::from_millis(1);
+/// A thread that keeps the core for this long is computing, and not just answering.
 const LONG_YIELD: Duration = Duration::from_micros(500);
 /// Two such yields within this time show that the core is crowded, for as long again.
 const CROWDED: Duration = Duration::from_millis(100);
@@ -21,6 +29,9 @@ thread_local! {
     static SLICE_START: Cell<Option<Instant>> = const { Cell::new(None) };
     /// The task that last had a long operation.
     static LONG_RUNNER: Cell<*const ()> = const { Cell::new(std::ptr::null()) };
+    static YIELDED_AT: Cell<Option<Instant>> = const { Cell::new(None) };
+    /// The worker of this thread's last wait, and how many more waits are not to spin.
+    static LAST_WAIT: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
     static IN_JOB: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -32,16 +43,37 @@ pub(crate) fn poll_proceed(cx: &mut Context<'_>) -> Poll<()> {
     if !operations.is_multiple_of(OPERATIONS_PER_LOOK) {
         return Poll::Ready(());
     }
+    look_at_the_clock(cx)
+}
+
+fn look_at_the_clock(cx: &mut Context<'_>) -> Poll<()> {
+    let now = Instant::now();
+    if YIELDED_AT.take().is_some_and(|then| now - then >= TASKS_RAN) {
+        LAST_WAIT.set((LAST_WAIT.get().0, WAITS_WITHOUT_SPINNING));
+    }
     match SLICE_START.get() {
-        Some(start) if start.elapsed() >= SLICE => {
+        Some(start) if now - start >= SLICE => {
             yielded();
+            // The next operation finds out how long the yield took.
+            OPERATIONS.set(OPERATIONS_PER_LOOK - 1);
+            YIELDED_AT.set(Some(now));
             poll_again(cx);
             return Poll::Pending;
         }
         Some(_) => {}
-        None => SLICE_START.set(Some(Instant::now())),
+        None => SLICE_START.set(Some(now)),
     }
     Poll::Ready(())
+}
+
+/// Notes a wait on `worker`, and says whether this thread seems to have nothing else to do: no other
+/// tasks, and no other peers to serve.
+#[inline]
+pub(super) fn has_thread_to_itself(worker: usize) -> bool {
+    let (last, abstain) = LAST_WAIT.get();
+    let abstain = if last == worker { abstain.saturating_sub(1) } else { abstain.max(2) };
+    LAST_WAIT.set((worker, abstain));
+    abstain == 0
 }
 
 /// [`poll_proceed`], to be awaited.
@@ -103,27 +135,53 @@ pub(crate) fn in_job<T>(poll: impl FnOnce() -> T) -> T {
     output
 }
 
-/// Whether other work competes for the core. The kernel then runs a thread that it wakes far sooner
-/// than one that has yielded, so polling is slower than sleeping.
+/// Whether other threads want the core, found out by offering it to them.
 #[derive(Default)]
-pub(crate) struct Crowding {
+pub(super) struct Competition {
+    last_offer: Option<Instant>,
+    last_taken: Option<Instant>,
     last_long_yield: Option<Instant>,
-    until: Option<Instant>,
+    crowded_until: Option<Instant>,
 }
 
-impl Crowding {
-    pub(crate) fn is_on(&self, now: Instant) -> bool {
-        self.until.is_some_and(|until| now < until)
+impl Competition {
+    pub(super) fn is_recent(&self, now: Instant) -> bool {
+        self.last_taken.is_some_and(|taken| now < taken + WANTED) || self.is_crowded(now)
     }
 
-    /// Lets other threads run, since the peer may be waiting for this very core.
-    pub(crate) fn yield_core(&mut self, now: Instant) {
+    /// The kernel runs a thread that it wakes far sooner than one that has yielded to a computation.
+    fn is_crowded(&self, now: Instant) -> bool {
+        self.crowded_until.is_some_and(|until| now < until)
+    }
+
+    /// Whether to go on polling in a wait that has lasted for `waited`. A thread that takes the core
+    /// may be the peer, so the wait gets one more look after that.
+    pub(super) fn allows_polling(&mut self, now: Instant, waited: Duration) -> bool {
+        let in_this_wait = |event: Option<Instant>| event.filter(|&at| now - at < waited);
+        if self.is_crowded(now) || in_this_wait(self.last_taken).is_some() {
+            return false;
+        }
+        let unoffered = in_this_wait(self.last_offer).map_or(waited, |offer| now - offer);
+        if unoffered >= OFFER_EVERY || self.is_recent(now) {
+            self.offer(now);
+        }
+        true
+    }
+
+    fn offer(&mut self, now: Instant) {
+        // A yield also takes long when a hypervisor runs another machine, and sleeping is no help then.
+        let before = crate::ucp::preemptions();
         std::thread::yield_now();
         let back = Instant::now();
+        self.last_offer = Some(back);
+        if crate::ucp::preemptions() == before {
+            return;
+        }
+        self.last_taken = Some(back);
         if back - now >= LONG_YIELD
             && self.last_long_yield.replace(back).is_some_and(|last| now - last < CROWDED)
         {
-            self.until = Some(back + CROWDED);
+            self.crowded_until = Some(back + CROWDED);
         }
     }
 }

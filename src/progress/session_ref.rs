@@ -5,8 +5,9 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use super::core::Core;
 use super::deferred::Deferred;
-use super::engine::{Core, Engine, WaitMode};
+use super::engine::{Engine, WaitMode};
 use super::pace;
 use super::sessions::{Session, Sleepers};
 use super::wait::{WaitKey, WaitQueue};
@@ -52,7 +53,7 @@ pub(crate) struct SessionRef<S> {
 impl<S: Waitable> SessionRef<S> {
     /// From now on the session is given the records that name `id`.
     pub(crate) fn new(engine: &Arc<Engine>, id: u32, session: S) -> Self {
-        let key = engine.lock().sessions.insert(id, Box::new(session));
+        let key = engine.lock().parts().0.insert(id, Box::new(session));
         Self { engine: engine.clone(), id, key, kind: PhantomData }
     }
 
@@ -120,8 +121,8 @@ impl<S: Waitable> SessionRef<S> {
         core: &mut Core,
         action: impl FnOnce(&mut S, &mut Io<'_>, &mut Sleepers) -> T,
     ) -> T {
-        let (session, sleepers) = core.sessions.get::<S>(self.key);
-        let mut io = Io { worker: core.worker.as_mut(), later: &mut core.later };
+        let (sessions, worker, later) = core.parts();
+        let ((session, sleepers), mut io) = (sessions.get::<S>(self.key), Io { worker, later });
         let value = action(session, &mut io, sleepers);
         session.flush(io.worker);
         value
@@ -130,8 +131,9 @@ impl<S: Waitable> SessionRef<S> {
 
 impl<S> Drop for SessionRef<S> {
     fn drop(&mut self) {
-        let core = &mut *self.engine.lock();
-        core.sessions.remove(self.id, core.worker.as_mut(), &mut core.later);
+        let mut core = self.engine.lock();
+        let (sessions, worker, later) = core.parts();
+        sessions.remove(self.id, worker, later);
     }
 }
 

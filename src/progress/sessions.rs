@@ -15,6 +15,8 @@ pub(crate) trait Session: Any + Send {
     fn record(&mut self, sequence: u8, record: &[u8], later: &mut Deferred) -> bool;
     /// Runs after a turn in which `record` asked for it, or after every busy turn if `is_polled`.
     fn after_progress(&mut self, worker: &mut Worker, later: &mut Deferred);
+    /// Runs, if it has its worker to itself, whenever a thread has polled that and found nothing.
+    fn polled_in_vain(&mut self) {}
     /// Whether its messages arrive without notice.
     fn is_polled(&self) -> bool;
     /// Drops what its peer sent that still waits in UCX. The session is about to be removed.
@@ -101,6 +103,13 @@ impl Sessions {
         }
         for &key in &self.polled {
             self.all[key].after_progress(worker, later);
+        }
+    }
+
+    #[inline]
+    pub(super) fn polled_in_vain(&mut self) {
+        if self.all.len() == 1 {
+            self.all.iter_mut().for_each(|(_, session)| session.polled_in_vain());
         }
     }
 

@@ -11,6 +11,7 @@ mod process;
 mod records;
 mod request;
 mod requests;
+mod scheduler;
 pub(crate) mod settings;
 mod sockets;
 mod worker;
@@ -22,6 +23,7 @@ pub(crate) use payload::Payload;
 pub(crate) use process::{EXIT_WAIT, Freeze, freeze_at_exit, load};
 pub(crate) use request::{Completion, Request};
 pub(crate) use requests::Exposed;
+pub(crate) use scheduler::preemptions;
 pub(crate) use sockets::UcxSocket;
 pub(crate) use worker::Worker;
 
