@@ -7,7 +7,7 @@ use std::iter;
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 use ucx_comm::MemoryKind;
-use ucx_comm::protocol::descriptor::{Bulk, Entry, FramePath, MessageDescriptor};
+use ucx_comm::protocol::descriptor::{self, Bulk, Entry, FramePath, MessageDescriptor};
 use ucx_comm::protocol::record::Record;
 
 criterion_main!(benches);
@@ -55,8 +55,9 @@ fn descriptors(criterion: &mut Criterion) {
                 black_box(&entries),
                 iter::empty(),
                 b"header",
-                frames,
-            )
+                None,
+            );
+            descriptor::padded(frames, |bytes| wire.extend_from_slice(bytes));
         };
         let mut wire = Vec::new();
         encode(&mut wire);

@@ -56,9 +56,17 @@ impl AsyncRead for ByteStream {
                 None => break,
             }
         }
-        let len = unread.len().min(into.remaining());
-        into.put_slice(&unread[..len]);
-        unread.advance(len);
+        while !unread.is_empty() && into.remaining() > 0 {
+            let len = unread.len().min(into.remaining());
+            into.put_slice(&unread[..len]);
+            unread.advance(len);
+            if unread.is_empty() {
+                // This also lets go of the piece, which may lie in the peer's send buffer.
+                let more =
+                    (into.remaining() > 0).then(|| reading.peer.receiver().try_read(reading.id));
+                *unread = more.flatten().unwrap_or_default();
+            }
+        }
         Poll::Ready(Ok(()))
     }
 }

@@ -15,13 +15,24 @@ pub(crate) struct Delivery {
     /// Its place among the session's arrivals.
     pub(super) order: u64,
     /// The credit that is still to be returned for it.
-    pub(super) charge: usize,
+    pub(super) charge: Charge,
     pub(super) body: Body,
+}
+
+/// What a delivery holds of its sender's credit, and of the budget for eager messages.
+#[derive(Clone, Copy)]
+pub(super) struct Charge {
+    pub(super) credit: usize,
+    pub(super) eager: usize,
+}
+
+impl Charge {
+    pub(super) const NONE: Self = Self { credit: 0, eager: 0 };
 }
 
 impl Delivery {
     pub(super) const BLANK: Self =
-        Self { order: 0, charge: 0, body: Body::Tiny { len: 0, bytes: [0; TINY] } };
+        Self { order: 0, charge: Charge::NONE, body: Body::Tiny { len: 0, bytes: [0; TINY] } };
 }
 
 pub(super) enum Body {
@@ -33,6 +44,9 @@ pub(super) enum Body {
     Bytes(Bytes),
     /// A message, all here.
     Message(Message),
+    /// A tag or message that is all here, in memory that it must be copied out of: the peer's send
+    /// buffer, or a record that the host pool's limit has not counted.
+    Transient(Message),
     Unfinished(Box<Unfinished>),
     /// A Python peer's message, whose description is still being received.
     Announcing(Job<Result<Box<Unfinished>>>),
@@ -78,6 +92,8 @@ pub(super) enum Slot {
     /// It has not arrived, or is not wanted.
     Absent,
     Frame(Frame),
+    /// Here, in memory that it must be copied out of.
+    Transient(Frame),
     /// In a buffer that a caller gave.
     Buffer(Box<AnyBuffer>),
 }
@@ -117,6 +133,7 @@ impl Body {
         match self {
             Self::Tiny { len, bytes } => Some(&bytes[..*len]),
             Self::Bytes(bytes) => Some(bytes),
+            Self::Transient(message) => Some(message.frames().first()?.as_host()?),
             _ => None,
         }
     }
@@ -138,7 +155,7 @@ impl Slot {
     pub(super) fn into_buffer(self) -> AnyBuffer {
         match self {
             Self::Absent => Frame::default().into(),
-            Self::Frame(frame) => frame.into(),
+            Self::Frame(frame) | Self::Transient(frame) => frame.into(),
             Self::Buffer(buffer) => *buffer,
         }
     }
@@ -147,7 +164,7 @@ impl Slot {
     pub(super) fn into_frame(self) -> Frame {
         match self {
             Self::Absent => Frame::default(),
-            Self::Frame(frame) => frame,
+            Self::Frame(frame) | Self::Transient(frame) => frame,
             Self::Buffer(buffer) => buffer.into_frame(),
         }
     }

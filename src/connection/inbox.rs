@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::delivery::{Body, Delivery};
+use super::delivery::{Body, Charge, Delivery};
 use crate::progress::{Deferred, WaitKey, WaitQueue};
 
 /// A queue of what has arrived. With a Python peer a tag is UCX's, not the user's.
@@ -39,7 +39,7 @@ impl Inbox {
     pub(super) fn push_tiny(
         &mut self,
         order: u64,
-        charge: usize,
+        charge: Charge,
         payload: &[u8],
         later: &mut Deferred,
     ) {

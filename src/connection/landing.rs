@@ -3,15 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytes::{BufMut, Bytes};
 use smallvec::SmallVec;
 
 use super::delivery::{Landed, PendingBulk, Pool, Slot, Target};
 use super::link::AnyLink;
 use super::resources::Resources;
 use crate::Result;
-use crate::memory::{AnyBuffer, Layout, Region};
+use crate::memory::{AnyBuffer, Frame, Layout, Message, Region, aligned_buffer, collect_small};
 use crate::progress::Job;
-use crate::protocol::descriptor::Segment;
+use crate::protocol::descriptor::{self, Segment};
 use crate::protocol::{FrameInfo, MemoryKind};
 use crate::transfer::{Direction, Transfer};
 
@@ -117,6 +118,55 @@ pub(super) fn receive_nothing(link: Arc<dyn AnyLink>, pending: PendingBulk) {
         // The sender could only wait for ever.
         Err(error) => drop(link.fail(error)),
     }
+}
+
+/// Copies a [transient](super::delivery::Body::Transient) message to where it would have landed.
+pub(super) fn copy_out(resources: &Resources, message: &Message) -> Result<Message> {
+    let frames = || message.frames().iter().filter_map(|frame| Some(&frame.as_host()?[..]));
+    let small = is_small(frames().map(<[u8]>::len));
+    if !resources.config().packing || message.frames().len() == 1 {
+        let copies = message.frames().iter().map(|frame| copy_frame_out(resources, frame, small));
+        return Ok(message.with_only(copies.collect::<Result<_>>()?));
+    }
+    let len = descriptor::padded_len(frames().map(<[u8]>::len));
+    let (whole, mut end) = (copy_of(resources, len, small, frames())?, 0);
+    Ok(message.with_only(collect_small(frames().map(|frame| {
+        if frame.is_empty() {
+            return Frame::default();
+        }
+        let start = descriptor::inline_offset(end);
+        end = start + frame.len();
+        Frame::Host(whole.slice(start..end))
+    }))))
+}
+
+/// The same for one frame of a message, which may be `small`.
+pub(super) fn copy_frame_out(resources: &Resources, frame: &Frame, small: bool) -> Result<Frame> {
+    let bytes = frame.as_host().map_or(&[][..], |bytes| bytes);
+    copy_of(resources, bytes.len(), small || bytes.is_empty(), [bytes].into_iter()).map(Frame::Host)
+}
+
+/// Whether frames of these sizes fit in any record, and so are never counted against the pool.
+pub(super) fn is_small(lens: impl Iterator<Item = usize>) -> bool {
+    descriptor::padded_len(lens) <= descriptor::INLINE
+}
+
+/// `frames` take `len` bytes with their padding.
+fn copy_of<'a>(
+    resources: &Resources,
+    len: usize,
+    small: bool,
+    frames: impl Iterator<Item = &'a [u8]>,
+) -> Result<Bytes> {
+    if small {
+        let mut copy = aligned_buffer(len, 0);
+        descriptor::padded(frames, |bytes| copy.extend_from_slice(bytes));
+        return Ok(copy.freeze());
+    }
+    let mut copy = resources.host_pool().alloc(len)?;
+    let mut rest = &mut copy[..];
+    descriptor::padded(frames, |bytes| rest.put_slice(bytes));
+    Ok(copy.freeze())
 }
 
 pub(super) async fn copy_to_pool(resources: &Resources, slot: Slot, pool: Pool) -> Result<Slot> {

@@ -37,6 +37,8 @@ pub(crate) trait PeerSession: Waitable {
     /// Whether UCX may still be given bulk data to move.
     fn may_post(&self, direction: Direction) -> bool;
     fn remote(&self) -> Option<Remote>;
+    /// Whether small messages have lately had to pass bulk data.
+    fn is_shared(&self) -> bool;
     /// Counts bulk data that the peer holds ready as being received, if it still can be.
     fn start_receiving(&mut self) -> Result<()>;
     fn transferred(&mut self, direction: Direction, tag: u64, later: &mut Deferred);
@@ -167,6 +169,10 @@ impl<S: PeerSession> Carrier for Link<S> {
 
     fn remote(&self) -> Option<Remote> {
         self.session.with(|session, _| session.remote())
+    }
+
+    fn is_shared(&self) -> bool {
+        self.session.with(|session, _| session.is_shared())
     }
 
     fn fail(&self, error: Error) -> Error {

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 
-use super::delivery::{Body, Delivery, Pool, Slot, Target, Unfinished};
+use super::delivery::{Body, Charge, Delivery, Pool, Slot, Target, Unfinished};
 use super::inbox::Source;
 use super::landing::{self, Landing};
 use super::link::{AnyLink, poll_job};
@@ -30,6 +30,11 @@ impl Taken {
 
     /// Waits until the header and the frames' sizes are known.
     pub(super) async fn describe(&mut self) -> Result<()> {
+        let slot = if matches!(self.body, Some(Body::Transient(_))) {
+            Slot::Transient
+        } else {
+            Slot::Frame
+        };
         let (header, frames) = match &mut self.body {
             None | Some(Body::Unfinished(_)) => return Ok(()),
             Some(Body::Announcing(job)) => {
@@ -38,7 +43,7 @@ impl Taken {
                 self.body = Some(Body::Unfinished(announced?));
                 return Ok(());
             }
-            Some(Body::Message(message)) => {
+            Some(Body::Message(message) | Body::Transient(message)) => {
                 (message.with_only(Frames::new()), message.frames().to_vec())
             }
             Some(Body::Bytes(bytes)) => (Message::default(), vec![Frame::Host(bytes.clone())]),
@@ -47,8 +52,7 @@ impl Taken {
                 vec![Frame::Host(aligned_copy(tiny.bytes().unwrap_or_default(), 0))],
             ),
         };
-        let (infos, slots) =
-            frames.into_iter().map(|frame| (frame.info(), Slot::Frame(frame))).unzip();
+        let (infos, slots) = frames.into_iter().map(|frame| (frame.info(), slot(frame))).unzip();
         self.body = Some(Body::Unfinished(Unfinished::new(header, infos, slots, None)));
         Ok(())
     }
@@ -86,7 +90,12 @@ impl Taken {
     }
 
     /// Brings each frame to its target; those past the end of `targets` go to the default.
-    pub(crate) async fn land(self, targets: Vec<Target>) -> Result<Message> {
+    pub(crate) async fn land(mut self, targets: Vec<Target>) -> Result<Message> {
+        if let (Some(Body::Transient(message)), []) = (&self.body, &targets[..]) {
+            let copy = landing::copy_out(self.link.resources(), message)?;
+            self.body = None;
+            return Ok(copy);
+        }
         let Unfinished { header, slots, .. } = *self.bring(targets).await?;
         Ok(header.with_only(collect_small(slots.into_iter().map(Slot::into_frame))))
     }
@@ -158,13 +167,17 @@ impl Taken {
             return Err(error);
         }
 
-        let mut copies = Vec::new();
+        let (mut copies, small) =
+            (Vec::new(), landing::is_small(message.infos.iter().map(FrameInfo::len)));
         let unmet =
             targets.into_iter().enumerate().filter(|(_, target)| !matches!(target, Target::Met));
         for (index, target) in unmet {
             let (slot, info) = (&message.slots[index], message.infos[index]);
             let copy = match (landing::pool_for(resources, &target, info), target, slot) {
                 (Some(pool), _, Slot::Frame(frame)) if Pool::beside(frame) == pool => continue,
+                (Some(Pool::Host), _, Slot::Transient(frame)) => {
+                    Slot::Frame(landing::copy_frame_out(resources, frame, small)?)
+                }
                 (Some(pool), ..) => landing::copy_to_pool(resources, slot.clone(), pool).await?,
                 (None, Target::Buffer(buffer), _) => {
                     Layout::copy(slot.clone().into_buffer(), AnyBuffer::clone(&buffer)).await?;
@@ -189,7 +202,7 @@ impl Drop for Taken {
         if let Body::Unfinished(message) = &mut body {
             vacate(message, &self.link);
         }
-        self.link.put_back(self.source, Delivery { order: self.order, charge: 0, body });
+        self.link.put_back(self.source, Delivery { order: self.order, charge: Charge::NONE, body });
     }
 }
 

@@ -101,7 +101,7 @@ pub(super) fn private_slab(len: usize) -> Result<Slab> {
 fn shareable_slab(len: usize) -> Result<Slab> {
     // Tried first, since a private mapping is refused at once if the machine cannot hold it.
     let fallback = private_slab(len)?;
-    match shared_file::create(len) {
+    match shared_file::create(len, len) {
         Ok((file, id, map)) => {
             let span = Span::host(map.as_mut_ptr(), len);
             Ok(Slab { span, file: Some(id), _owner: Arc::new((file, map)) })

@@ -38,6 +38,10 @@ impl PoolOptions {
         Self { release_threshold: Some(size.into()), ..self }
     }
 
+    pub(crate) fn has_max_size(&self) -> bool {
+        self.max.is_some()
+    }
+
     /// `card` gives the size of the GPU's memory, and is `None` for a host pool.
     pub(crate) fn resolve(&self, card: Option<&dyn Fn() -> Result<usize>>) -> Result<Bounds> {
         let bytes =

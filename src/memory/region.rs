@@ -1,5 +1,6 @@
 //! Memory that a transfer may touch.
 
+use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
@@ -169,15 +170,20 @@ impl AnyBuffer {
 
     /// The bytes, if they are on the host.
     pub(crate) fn to_vec(&self) -> Option<Vec<u8>> {
+        self.contiguous().map(Cow::into_owned)
+    }
+
+    /// The bytes, if they are on the host. Pages are copied together.
+    pub(crate) fn contiguous(&self) -> Option<Cow<'_, [u8]>> {
         if self.device().is_some() {
             return None;
         }
-        let mut bytes = Vec::new();
-        for span in self.spans() {
-            // SAFETY: the span lies in this host region, which nothing writes while it is sent.
-            bytes.extend_from_slice(unsafe { std::slice::from_raw_parts(span.as_ptr(), span.len) });
-        }
-        Some(bytes)
+        // SAFETY: each span lies in this host region, which nothing writes while it is sent.
+        let bytes = |span: Span| unsafe { std::slice::from_raw_parts(span.as_ptr(), span.len) };
+        Some(match self.pages {
+            None => bytes(self.region.span).into(),
+            Some(_) => self.spans().map(bytes).collect::<Vec<_>>().concat().into(),
+        })
     }
 
     /// Freezes the area; no transfer may write to it from here on. Pages give an empty frame.

@@ -2,6 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io;
+use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
@@ -10,8 +11,9 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 
 use crate::protocol::FileId;
 
-/// Makes and maps an anonymous file. It has no name, so nothing is left when its users die.
-pub(crate) fn create(len: usize) -> io::Result<(File, FileId, MmapRaw)> {
+/// Makes and maps an anonymous file. It has no name, so nothing is left when its users die. Only
+/// the first `reserved` bytes may be touched, until more are [reserved](reserve).
+pub(crate) fn create(len: usize, reserved: usize) -> io::Result<(File, FileId, MmapRaw)> {
     // Passing this limit would raise a signal, not an error.
     let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
     if limit.is_some_and(|limit| len as u64 > limit) {
@@ -19,14 +21,20 @@ pub(crate) fn create(len: usize) -> io::Result<(File, FileId, MmapRaw)> {
     }
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = File::from(rustix::fs::memfd_create("ucx-comm", flags)?);
-    // Reserved now, so that a lack of room cannot become a bus error later.
-    rustix::io::retry_on_intr(|| {
-        rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len as u64)
-    })?;
+    file.set_len(len as u64)?;
+    reserve(&file, 0..reserved)?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     let id = FileId { descriptor: file.as_raw_fd() as u32, inode: file.metadata()?.ino() };
     let map = MmapRaw::map_raw(&file)?;
     Ok((file, id, map))
+}
+
+/// Gives part of a file its memory, so that a lack of room cannot become a bus error later.
+pub(crate) fn reserve(file: &File, range: Range<usize>) -> io::Result<()> {
+    let (start, len) = (range.start as u64, range.len() as u64);
+    Ok(rustix::io::retry_on_intr(|| {
+        rustix::fs::fallocate(file, FallocateFlags::empty(), start, len)
+    })?)
 }
 
 /// Opens a file that `process` has made, which cannot shrink under a mapping.

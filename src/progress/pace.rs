@@ -99,6 +99,13 @@ pub(crate) fn took_a_while(waker: &Waker) {
     }
 }
 
+/// Counts a copy as the small operations that it takes as long as.
+#[inline]
+pub(crate) fn copied(len: usize) {
+    let done = OPERATIONS.get() % OPERATIONS_PER_LOOK;
+    OPERATIONS.set((done as usize + len / 8192).min(OPERATIONS_PER_LOOK as usize - 1) as u32);
+}
+
 /// Notes that the running task is about to give up the thread.
 pub(crate) fn yielded() {
     SLICE_START.set(None);

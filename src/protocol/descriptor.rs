@@ -6,7 +6,7 @@ use super::direct::Direct;
 use super::limits::LARGEST_MESSAGE;
 use super::{FileId, FrameInfo, LoanId, Malformed, MemoryKind, size, take};
 
-/// The most host payload that travels in a record, and so without waiting for the receiver.
+/// The most host payload that always goes without waiting for the receiver.
 pub const INLINE: usize = 32 << 10;
 /// A frame's entry, with a loan's id.
 pub const LONGEST_ENTRY: usize = 8 + LOAN_LEN;
@@ -18,6 +18,7 @@ const DEVICE: u64 = 0x80;
 const STAGED: u8 = 1;
 const SEPARATE: u8 = 2;
 const DIRECT: u8 = 4;
+const BUFFERED: u8 = 8;
 
 /// Where frames start within the inline bytes and within a pack.
 #[inline]
@@ -77,6 +78,12 @@ impl Totals {
         totals
     }
 
+    /// Whether every frame is inline, and on the host.
+    #[inline]
+    pub fn is_all_inline(&self) -> bool {
+        !self.has_bulk && !self.has_device && self.lent == 0
+    }
+
     #[inline(always)]
     pub fn add(&mut self, Entry { len, kind, path }: Entry) {
         self.payload = self.payload.saturating_add(len);
@@ -108,32 +115,45 @@ pub struct Bulk {
     pub direct: Option<Direct>,
 }
 
+/// From version 3: where a message's inline frames lie in its sender's send buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Buffered {
+    /// The counter in the ledger that frees the room.
+    pub slot: u32,
+    pub offset: u32,
+}
+
 /// A descriptor whose parts are known to agree with each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MessageDescriptor<'a> {
     pub bulk: Bulk,
     table: &'a [[u8; 8]],
     loans: &'a [[u8; LOAN_LEN]],
-    /// The header, then the inline frames, each aligned from the end of the header.
+    pub buffered: Option<Buffered>,
+    /// The header, then unless they are `buffered` the inline frames, each aligned from its end.
     pub contents: &'a [u8],
     pub header_len: usize,
     pub totals: Totals,
 }
 
 impl<'a> MessageDescriptor<'a> {
-    /// Appends a descriptor, and returns the length of its inline frames. `inline` gives those.
-    pub fn encode<'b>(
+    /// Appends a descriptor, up to its inline frames. Unless those are `buffered`, they follow it as
+    /// [`padded`] gives them.
+    #[inline]
+    pub fn encode(
         out: &mut Vec<u8>,
         bulk: Bulk,
         entries: &[Entry],
         loans: impl Iterator<Item = LoanId>,
         header: &[u8],
-        inline: impl Iterator<Item = &'b [u8]>,
-    ) -> usize {
+        buffered: Option<Buffered>,
+    ) {
         out.extend_from_slice(&bulk.transfer.to_le_bytes());
         let direct = bulk.direct.map_or(0, |Direct(share)| DIRECT | share << 4);
-        let flags =
-            (u8::from(bulk.staged) * STAGED) | (u8::from(bulk.separate) * SEPARATE) | direct;
+        let flags = (u8::from(bulk.staged) * STAGED)
+            | (u8::from(bulk.separate) * SEPARATE)
+            | direct
+            | (u8::from(buffered.is_some()) * BUFFERED);
         out.extend_from_slice(&[bulk.host_chunk, bulk.device_chunk, flags]);
         out.extend_from_slice(&(header.len() as u32).to_le_bytes());
         out.extend_from_slice(&(entries.len() as u32).to_le_bytes());
@@ -149,15 +169,11 @@ impl<'a> MessageDescriptor<'a> {
             out.put_u64_le(loan.slab.inode);
             out.put_u64_le(loan.offset as u64);
         }
-        out.extend_from_slice(header);
-        let start = out.len();
-        for frame in inline.filter(|frame| !frame.is_empty()) {
-            if !(out.len() - start).is_multiple_of(alignment(MemoryKind::Host)) {
-                out.resize(start + inline_offset(out.len() - start), 0);
-            }
-            out.extend_from_slice(frame);
+        if let Some(Buffered { slot, offset }) = buffered {
+            out.put_u32_le(slot);
+            out.put_u32_le(offset);
         }
-        out.len() - start
+        out.extend_from_slice(header);
     }
 
     pub fn decode(mut bytes: &'a [u8]) -> Result<Self, Malformed> {
@@ -194,7 +210,7 @@ impl<'a> MessageDescriptor<'a> {
                 (FramePath::Inline, MemoryKind::Host, _)
                 | (FramePath::Inline, _, 0)
                 | (FramePath::Alone, _, 1..) => {}
-                (FramePath::Lent, MemoryKind::Host, _) => lent += 1,
+                (FramePath::Lent, MemoryKind::Host, 1..) => lent += 1,
                 (FramePath::NewPack, _, 1..) => *pack = true,
                 (FramePath::Packed, _, 1..) if *pack => {}
                 _ => return Err(Malformed("a frame cannot take its path")),
@@ -204,10 +220,17 @@ impl<'a> MessageDescriptor<'a> {
             return Err(Malformed("a message is too large"));
         }
         let loans = take(&mut bytes, lent * LOAN_LEN)?.as_chunks().0;
-        if bytes.len() != header_len + totals.inline {
+        let buffered = match flags & BUFFERED {
+            0 => None,
+            _ if totals.is_all_inline() => {
+                Some(Buffered { slot: bytes.try_get_u32_le()?, offset: bytes.try_get_u32_le()? })
+            }
+            _ => return Err(Malformed("a buffered message has other frames")),
+        };
+        if bytes.len() != header_len + if buffered.is_some() { 0 } else { totals.inline } {
             return Err(Malformed("a descriptor's contents do not match its table"));
         }
-        Ok(Self { bulk, table, loans, contents: bytes, header_len, totals })
+        Ok(Self { bulk, table, loans, buffered, contents: bytes, header_len, totals })
     }
 
     #[inline]
@@ -244,6 +267,26 @@ fn entry(word: &[u8; 8]) -> Option<Entry> {
 /// The UCX tag of a transfer to the side whose id for the connection is `connection`.
 pub fn bulk_tag(connection: u32, transfer: u32) -> u64 {
     u64::from(connection) << 32 | u64::from(transfer)
+}
+
+/// Gives `put` the inline frames and the padding between them.
+#[inline]
+pub fn padded<'a>(frames: impl Iterator<Item = &'a [u8]>, mut put: impl FnMut(&[u8])) {
+    let mut used = 0;
+    for frame in frames.filter(|frame| !frame.is_empty()) {
+        let start = inline_offset(used);
+        if start > used {
+            put(&[0; 64][..start - used]);
+        }
+        put(frame);
+        used = start + frame.len();
+    }
+}
+
+/// How much [`padded`] gives for frames of these sizes.
+#[inline]
+pub fn padded_len(lens: impl Iterator<Item = usize>) -> usize {
+    lens.filter(|&len| len > 0).fold(0, |used, len| inline_offset(used) + len)
 }
 
 /// Where the next inline frame starts, after `used` bytes of them.

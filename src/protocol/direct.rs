@@ -8,9 +8,7 @@ use smallvec::SmallVec;
 use super::descriptor::alignment;
 use super::{Malformed, MemoryKind, size};
 
-const MAP_ENTRY_LEN: usize = 24;
-pub const MOST_MAP_ENTRIES: usize = 1024;
-pub const LONGEST_MAP: usize = MOST_MAP_ENTRIES * MAP_ENTRY_LEN;
+pub const MAP_ENTRY_LEN: usize = 24;
 /// Set in the transfer number of what a receiver sends back.
 pub const REPLY: u32 = 1 << 31;
 
@@ -36,6 +34,11 @@ impl Direct {
         let middle = len - len / 16 * usize::from(self.0);
         (0..middle, middle..len)
     }
+}
+
+/// The most entries in a map for a transfer of `len` bytes, with a peer of wire `version`.
+pub fn most_map_entries(len: usize, version: u16) -> usize {
+    if version < 3 { 1024 } else { (len / 2048).clamp(1024, 1 << 20) }
 }
 
 pub fn encode_map(entries: &[MapEntry]) -> Vec<u8> {

@@ -8,6 +8,8 @@ pub const LARGEST_MESSAGE: usize = (1 << 56) - 1;
 pub const LARGEST_HEADER: usize = 1 << 30;
 pub const MOST_FRAMES: usize = 1 << 26;
 
+pub const LARGEST_EAGER_BUDGET: usize = 4 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub header_size: usize,
@@ -55,10 +57,17 @@ impl Limits {
         }
     }
 
+    /// From version 3: how much of a connection's messages above 32 KiB may have been sent before they
+    /// are received. It is also the size of the sender's buffer on shared memory.
+    pub fn eager_budget(&self) -> usize {
+        LARGEST_EAGER_BUDGET.min(self.window).min(self.unread)
+    }
+
     /// The longest record that a peer within these limits can send.
     pub fn longest_record(&self) -> usize {
         self.header_size
             + self.frames * super::descriptor::LONGEST_ENTRY
             + 2 * super::descriptor::INLINE
+            + self.eager_budget()
     }
 }

@@ -95,6 +95,10 @@ pub enum Record<'a> {
     Batch {
         records: &'a [u8],
     },
+    /// From version 3: so much of the budget for eager messages is free again.
+    Room {
+        bytes: u32,
+    },
 }
 
 impl<'a> Record<'a> {
@@ -132,6 +136,7 @@ impl<'a> Record<'a> {
             Self::First { len, align, bytes } => put!(12, &len.to_le_bytes(), &[align], bytes),
             Self::More { bytes } => put!(13, bytes),
             Self::Batch { records } => put!(14, records),
+            Self::Room { bytes } => put!(15, &bytes.to_le_bytes()),
         }
     }
 
@@ -156,6 +161,7 @@ impl<'a> Record<'a> {
             12 => Self::First { len: bytes.try_get_u32_le()?, align: bytes.try_get_u8()?, bytes },
             13 => Self::More { bytes },
             14 => Self::Batch { records: bytes },
+            15 => Self::Room { bytes: bytes.try_get_u32_le()? },
             _ => return Err(Malformed("a record's kind is unknown")),
         })
     }
@@ -173,6 +179,14 @@ pub fn batch(records: &mut Vec<u8>, record: &[u8]) {
 pub fn unbatch<'a>(records: &mut &'a [u8]) -> Result<&'a [u8], Malformed> {
     let len = records.try_get_u16_le()?;
     super::take(records, len.into())
+}
+
+/// From version 3: what a receiver on shared memory shows while it polls for the message that follows
+/// `earlier` ones on the connection, on this flow and under this tag, which is zero on a channel.
+#[inline]
+pub fn mark(flow: u32, tag: u64, earlier: u64) -> u32 {
+    let mix = |word: u64| word.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (mix(mix(mix(flow.into()) ^ tag) ^ earlier) >> 32) as u32
 }
 
 fn reason(mut bytes: &[u8]) -> Result<Option<&str>, Malformed> {

@@ -1,13 +1,16 @@
 //! Mapping the memory that a peer has lent.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use memmap2::Mmap;
 
-use super::counters::{Counters, SLOTS};
+use super::counters::{Counters, MOST_LOANS};
 use crate::memory::shared_file;
+use crate::protocol::descriptor::Buffered;
 use crate::protocol::{FileId, LoanId};
 
 /// A borrower keeps about this many unused slabs mapped.
@@ -34,11 +37,31 @@ impl Borrower {
     pub(crate) fn view(&mut self, loan: LoanId, len: usize) -> io::Result<Bytes> {
         let slab = self.slab(loan.slab)?;
         let range = loan.offset..loan.offset.saturating_add(len);
-        if loan.slot as usize >= SLOTS || range.end > slab.len() {
+        if loan.slot as usize >= MOST_LOANS || range.end > slab.len() {
             return Err(io::Error::other("the loan is out of bounds"));
         }
         let counters = self.counters.clone();
         Ok(Bytes::from_owner(View { slab, range, counters, slot: loan.slot }))
+    }
+
+    /// The `len` bytes that the peer has put in its send buffer. Dropping the last clone frees the room.
+    pub(crate) fn buffered(
+        &self,
+        Buffered { slot, offset }: Buffered,
+        len: usize,
+    ) -> Option<Bytes> {
+        let range = offset as usize..(offset as usize).checked_add(len)?;
+        self.counters.buffer(range.clone()).filter(|_| (slot as usize) < MOST_LOANS)?;
+        Some(Bytes::from_owner(BufferView { counters: self.counters.clone(), range, slot }))
+    }
+
+    /// Shows the peer that this side is polling for the message that has this `mark`.
+    #[inline]
+    pub(crate) fn beat(&self, mark: u32) {
+        if let Some(heartbeat) = self.counters.heartbeat() {
+            let beats = (heartbeat.load(Ordering::Relaxed) as u32).wrapping_add(1);
+            heartbeat.store(u64::from(mark) << 32 | u64::from(beats), Ordering::Relaxed);
+        }
     }
 
     fn slab(&mut self, id: FileId) -> io::Result<Arc<Mmap>> {
@@ -60,7 +83,7 @@ impl Borrower {
 
 struct View {
     slab: Arc<Mmap>,
-    range: std::ops::Range<usize>,
+    range: Range<usize>,
     counters: Arc<Counters>,
     slot: u32,
 }
@@ -75,6 +98,27 @@ impl AsRef<[u8]> for View {
 }
 
 impl Drop for View {
+    fn drop(&mut self) {
+        self.counters.give_back(self.slot);
+    }
+}
+
+struct BufferView {
+    counters: Arc<Counters>,
+    range: Range<usize>,
+    slot: u32,
+}
+
+impl AsRef<[u8]> for BufferView {
+    fn as_ref(&self) -> &[u8] {
+        let start = self.counters.buffer(self.range.clone()).expect("`buffered` checked the range");
+        // SAFETY: the range is mapped, and the peer leaves it alone until it is given back. That much
+        // is trusted of a peer.
+        unsafe { std::slice::from_raw_parts(start, self.range.len()) }
+    }
+}
+
+impl Drop for BufferView {
     fn drop(&mut self) {
         self.counters.give_back(self.slot);
     }

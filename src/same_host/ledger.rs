@@ -3,23 +3,32 @@
 //! Each loan has a counter that both sides map, and that the borrower advances when it drops its
 //! view. So a loan is returned without a message, even after the connection has gone.
 
+use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::counters::{Counters, MOST_LOANS};
+use super::counters::{BUFFER_START, Counters, MOST_LOANS};
 use super::gate::Gate;
-use crate::memory::{Arena, Keep, Layout};
+use super::send_buffer::{SendBuffer, Used};
+use crate::memory::{Arena, Keep, Layout, shared_file};
+use crate::protocol::descriptor::Buffered;
 use crate::protocol::{FileId, LoanId};
 
 /// Returned loans are looked for at least once in this many.
 const COLLECT_EVERY: usize = 32;
+/// A peer that is polling shows that within this time.
+const HEARTBEAT: Duration = Duration::from_micros(4);
 
 /// The loans made to one peer.
 pub(crate) struct Ledger {
     counters: Counters,
+    file: File,
     id: FileId,
     arena: Arc<Arena>,
     cap: usize,
@@ -29,6 +38,7 @@ pub(crate) struct Ledger {
 #[derive(Default)]
 struct Book {
     loans: Vec<Entry>,
+    buffer: SendBuffer,
     /// Free slots, each with the value of its counter.
     spare: Vec<(u32, u32)>,
     slots_used: u32,
@@ -39,6 +49,20 @@ struct Book {
     ended: bool,
 }
 
+impl Book {
+    fn has_slot(&self) -> bool {
+        !self.spare.is_empty() || (self.slots_used as usize) < MOST_LOANS
+    }
+
+    /// A free slot, and the value of its counter.
+    fn take_slot(&mut self) -> (u32, u32) {
+        self.spare.pop().unwrap_or_else(|| {
+            self.slots_used += 1;
+            (self.slots_used - 1, 0)
+        })
+    }
+}
+
 struct Entry {
     slot: u32,
     /// The counter's value until the loan is returned.
@@ -47,10 +71,10 @@ struct Entry {
 }
 
 impl Ledger {
-    /// The peer may hold `cap` bytes of `arena` at a time.
-    pub(super) fn new(arena: Arc<Arena>, cap: usize) -> io::Result<Self> {
-        let (counters, id) = Counters::create()?;
-        Ok(Self { counters, id, arena, cap, book: Mutex::default() })
+    /// The peer may hold `cap` bytes of `arena` at a time. One of wire version 3 gets a send `buffer`.
+    pub(super) fn new(arena: Arc<Arena>, cap: usize, buffer: Option<usize>) -> io::Result<Self> {
+        let (counters, file, id) = Counters::create(buffer)?;
+        Ok(Self { counters, file, id, arena, cap, book: Mutex::default() })
     }
 
     pub(crate) fn id(&self) -> FileId {
@@ -63,8 +87,7 @@ impl Ledger {
         // Dropped after the lock is released, since `Bytes` can have any owner.
         let mut returned = Vec::new();
         let mut book = self.book.lock();
-        let full =
-            |book: &Book| bytes.len() > self.cap - book.lent || book.loans.len() == MOST_LOANS;
+        let full = |book: &Book| bytes.len() > self.cap - book.lent || !book.has_slot();
         book.since_collect += 1;
         if full(&book) || book.since_collect > COLLECT_EVERY.max(book.loans.len() / 2) {
             self.collect(&mut book, &mut returned);
@@ -72,13 +95,43 @@ impl Ledger {
         if full(&book) || book.ended {
             return None;
         }
-        let (slot, counter) = book.spare.pop().unwrap_or_else(|| {
-            book.slots_used += 1;
-            (book.slots_used - 1, 0)
-        });
+        let (slot, counter) = book.take_slot();
         book.lent += bytes.len();
         book.loans.push(Entry { slot, counter, bytes });
         Some(Loan { ledger: Some(self), id: LoanId { slot, slab, offset } })
+    }
+
+    /// Reserves `len` bytes of the send buffer, if it has room.
+    pub(crate) fn room(&self, len: usize) -> Option<Room<'_>> {
+        let book = &mut *self.book.lock();
+        let read = book.buffer.collect(|used| self.counters.read(used.slot) != used.counter);
+        book.spare.extend(read.map(|used| (used.slot, used.counter.wrapping_add(1))));
+        let range = book.buffer.find(len, self.counters.buffer_len())?;
+        let reserve = |more: Range<usize>| {
+            shared_file::reserve(&self.file, BUFFER_START + more.start..BUFFER_START + more.end)
+                .is_ok()
+        };
+        if len == 0 || book.ended || !book.has_slot() || !book.buffer.grow(range.end, reserve) {
+            return None;
+        }
+        let (slot, counter) = book.take_slot();
+        book.buffer.take(Used { range: range.clone(), slot, counter });
+        Some(Room { counters: Some(&self.counters), slot, range })
+    }
+
+    /// Whether the peer is polling, right now, for the message that has this `mark`. This takes some
+    /// microseconds if it is not.
+    pub(crate) fn is_awaited(&self, mark: u32) -> bool {
+        let Some(heartbeat) = self.counters.heartbeat() else { return false };
+        let (first, start) = (heartbeat.load(Ordering::Relaxed), Instant::now());
+        while start.elapsed() < HEARTBEAT {
+            let beat = heartbeat.load(Ordering::Relaxed);
+            if beat != first && (beat >> 32) as u32 == mark {
+                return true;
+            }
+            std::hint::spin_loop();
+        }
+        false
     }
 
     pub(crate) fn outstanding(&self) -> usize {
@@ -102,6 +155,11 @@ impl Ledger {
         !book.ended || self.release(&mut book, released) || !book.loans.is_empty()
     }
 
+    /// The peer holds a lock on the file for as long as it has the connection or any view.
+    fn peer_has_gone(&self) -> bool {
+        self.file.try_lock().is_ok()
+    }
+
     fn gate(&self) -> Gate<'_> {
         self.counters.gate()
     }
@@ -119,7 +177,7 @@ impl Ledger {
     }
 
     fn release(&self, book: &mut Book, released: &mut Vec<Keep>) -> bool {
-        let inside = !self.gate().is_empty() && !self.counters.peer_has_gone();
+        let inside = !self.gate().is_empty() && !self.peer_has_gone();
         if !inside {
             released.append(&mut book.held);
         }
@@ -133,7 +191,7 @@ impl Ledger {
     }
 
     fn collect(&self, book: &mut Book, returned: &mut Vec<Bytes>) {
-        let gone = book.ended && !book.loans.is_empty() && self.counters.peer_has_gone();
+        let gone = book.ended && !book.loans.is_empty() && self.peer_has_gone();
         let is_back = |loan: &mut Entry| gone || self.counters.read(loan.slot) != loan.counter;
         for loan in book.loans.extract_if(.., is_back) {
             book.lent -= loan.bytes.len();
@@ -165,6 +223,38 @@ impl Drop for Loan<'_> {
         if let Some(ledger) = self.ledger {
             ledger.counters.give_back(self.id.slot);
         }
+    }
+}
+
+/// Part of the send buffer. Dropping it before it is [`sent`](Self::sent) frees it.
+pub(crate) struct Room<'a> {
+    counters: Option<&'a Counters>,
+    slot: u32,
+    range: Range<usize>,
+}
+
+impl Room<'_> {
+    pub(crate) fn bytes(&mut self) -> &mut [u8] {
+        let start = self.counters.and_then(|counters| counters.buffer(self.range.clone()));
+        // SAFETY: the range is mapped and has memory. Nothing else in this process was given it, and
+        // the peer has finished with its last use and does not know of this one.
+        unsafe {
+            std::slice::from_raw_parts_mut(start.expect("it was found there"), self.range.len())
+        }
+    }
+
+    pub(crate) fn place(&self) -> Buffered {
+        Buffered { slot: self.slot, offset: self.range.start as u32 }
+    }
+
+    pub(crate) fn sent(mut self) {
+        self.counters = None;
+    }
+}
+
+impl Drop for Room<'_> {
+    fn drop(&mut self) {
+        self.counters.into_iter().for_each(|counters| counters.give_back(self.slot));
     }
 }
 

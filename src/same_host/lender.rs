@@ -25,9 +25,10 @@ impl Lender {
         &self.pool
     }
 
-    /// Starts a record of what is lent to one peer, which may hold `cap` bytes at a time.
-    pub(crate) fn open_ledger(&self, cap: usize) -> io::Result<Arc<Ledger>> {
-        let ledger = Arc::new(Ledger::new(self.pool.arena().clone(), cap)?);
+    /// Starts a record of what is lent to one peer, which may hold `cap` bytes at a time. One
+    /// of wire version 3 also gets a send `buffer` of so many bytes.
+    pub(crate) fn open_ledger(&self, cap: usize, buffer: Option<usize>) -> io::Result<Arc<Ledger>> {
+        let ledger = Arc::new(Ledger::new(self.pool.arena().clone(), cap, buffer)?);
         ORPHANS.reclaim();
         self.ledgers.reclaim();
         self.ledgers.0.lock().push(ledger.clone());

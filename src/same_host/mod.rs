@@ -8,8 +8,9 @@ mod gate;
 mod ledger;
 mod lender;
 mod remote;
+mod send_buffer;
 
 pub(crate) use borrower::Borrower;
-pub(crate) use ledger::{GateGuard, Ledger, Loan};
+pub(crate) use ledger::{GateGuard, Ledger, Loan, Room};
 pub(crate) use lender::Lender;
 pub(crate) use remote::{Remote, guard_page};

@@ -14,7 +14,6 @@ use crate::protocol::descriptor::Bulk;
 pub(crate) struct Transfer {
     direction: Direction,
     tag: u64,
-    bytes: usize,
     /// What is tried first.
     direct: Option<Box<DirectCopy>>,
     chunks: Chunks,
@@ -30,16 +29,15 @@ impl Transfer {
         segments: Vec<(Layout, MemoryKind)>,
         bulk: Option<Bulk>,
     ) -> Result<Self> {
-        let layouts = || segments.iter().map(|(layout, _)| layout);
-        let bytes = layouts().fold(0usize, |sum, layout| sum.saturating_add(layout.len()));
-        let direct = DirectCopy::new(carrier, direction, bulk, layouts())?;
+        let layouts = segments.iter().map(|(layout, _)| layout);
+        let direct = DirectCopy::new(carrier, direction, bulk, layouts)?;
         let chunks = Chunks::new(carrier.route(), direction, tag, segments, bulk)?;
-        Ok(Self { direction, tag, bytes, direct, chunks })
+        Ok(Self { direction, tag, direct, chunks })
     }
 
     /// Moves everything, in a job. The session has already counted it as sending or receiving.
     pub(crate) async fn run(mut self, carrier: &dyn Carrier) -> Result<()> {
-        let Self { direction, bytes, .. } = self;
+        let (direction, bytes) = (self.direction, self.chunks.len());
         let peer = carrier.route().peer_addr;
         let span = tracing::debug_span!("transfer", ?direction, bytes, %peer);
         #[cfg(feature = "nvtx")]
@@ -58,7 +56,7 @@ impl Transfer {
         if let Some(direct) = self.direct.take()
             && direct.run(carrier).await?
         {
-            return Ok(Moved { direct: self.bytes, ..Moved::default() });
+            return Ok(Moved { direct: self.chunks.len(), ..Moved::default() });
         }
         Ok(Moved { staged: self.chunks.run(carrier).await?, ..Moved::default() })
     }

@@ -16,6 +16,8 @@ pub(super) struct Chunks {
     direction: Direction,
     tag: u64,
     segments: Vec<SegmentMemory>,
+    /// Of them all.
+    len: usize,
     /// Staging memory that is not in flight.
     spare: Vec<(Stage, Region)>,
     staged: usize,
@@ -69,7 +71,12 @@ impl Chunks {
                 spare.push((stage, route.staging.alloc(stage, longest)?));
             }
         }
-        Ok(Self { direction, tag, segments, spare, staged, flight: VecDeque::new(), load: 0 })
+        let len = segments.iter().fold(0usize, |sum, one| sum.saturating_add(one.layout.len()));
+        Ok(Self { direction, tag, segments, len, spare, staged, flight: VecDeque::new(), load: 0 })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.len
     }
 
     /// Moves everything, and says how much of it was staged.
@@ -101,7 +108,9 @@ impl Chunks {
     ) -> Result<()> {
         let whole = REQUESTS_IN_FLIGHT / CHUNKS_IN_FLIGHT;
         let weight = range.len().div_ceil(self.segments[segment].chunk.div_ceil(whole)).max(1);
-        while self.load + weight > REQUESTS_IN_FLIGHT {
+        let crowds_others = || carrier.is_shared();
+        let most = plan::requests_in_flight(&carrier.route().link, self.len, crowds_others);
+        while self.load + weight > most {
             self.land(carrier).await?;
         }
         let Self { direction, tag, .. } = *self;

@@ -5,13 +5,13 @@
 
 use std::ops::Range;
 
-use super::plan::DIRECT_STEP;
+use super::plan;
 use super::route::{Carrier, Direction};
 use crate::Result;
 use crate::memory::{AnyBuffer, Layout, Region, Stage};
 use crate::progress::pace;
 use crate::protocol::descriptor::{Bulk, bulk_tag};
-use crate::protocol::direct::{self, LONGEST_MAP, MOST_MAP_ENTRIES, REPLY};
+use crate::protocol::direct::{self, MAP_ENTRY_LEN, REPLY};
 use crate::protocol::{Malformed, MapEntry};
 use crate::same_host::GateGuard;
 use crate::ucp::{Request, Status};
@@ -47,8 +47,9 @@ impl DirectCopy {
         };
         let (outgoing, incoming) =
             (bulk_tag(route.their_id, outgoing), bulk_tag(route.our_id, incoming));
+        let most = direct::most_map_entries(layout.len(), route.link.version);
         let room = (!ours.is_empty())
-            .then(|| route.staging.alloc(Stage::Host, LONGEST_MAP))
+            .then(|| route.staging.alloc(Stage::Host, most * MAP_ENTRY_LEN))
             .transpose()?;
         Ok(Some(Box::new(Self { direction, layout, outgoing, incoming, ours, theirs, room })))
     }
@@ -62,7 +63,8 @@ impl DirectCopy {
         self.layout.ready().await?;
         let guard = GateGuard::new(ledger, &self.layout, self.direction == Direction::Receive);
         // A receiver that cannot draw a map sends an empty one, and its verdict makes up for that.
-        let map = self.layout.map(self.theirs.clone()).filter(|map| map.len() <= MOST_MAP_ENTRIES);
+        let most = direct::most_map_entries(self.layout.len(), route.link.version);
+        let map = self.layout.map(self.theirs.clone()).filter(|map| map.len() <= most);
         let mapping = (!self.theirs.is_empty())
             .then(|| self.send(carrier, direct::encode_map(map.as_deref().unwrap_or_default())));
 
@@ -102,8 +104,9 @@ impl DirectCopy {
         // Nothing is to be done for the bytes that the receiver has declined.
         let Some((first, last)) = theirs.first().zip(theirs.last()) else { return true };
         let end = last.offset + last.len;
-        for start in (first.offset..end).step_by(DIRECT_STEP) {
-            let step = start..end.min(start + DIRECT_STEP);
+        let mut start = first.offset;
+        while start < end {
+            let step = start..end.min(start + plan::direct_step(carrier.is_shared()));
             if self.layout.is_hole(step.start..end) {
                 break;
             }
@@ -113,6 +116,7 @@ impl DirectCopy {
             let Some(remote) = carrier.remote() else {
                 return false;
             };
+            start = step.end;
             let outcome = match self.direction {
                 Direction::Send => remote.write(&self.layout, theirs, step),
                 Direction::Receive => remote.read(&self.layout, theirs, step),

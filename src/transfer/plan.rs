@@ -9,7 +9,7 @@ use super::transport::Transport;
 use crate::memory::{Shape, Stage, collect_small};
 use crate::protocol::MemoryKind::{self, Device, Host};
 use crate::protocol::descriptor::{self, Bulk, Entry, FramePath, INLINE, Segment, Totals};
-use crate::protocol::direct::{Direct, MOST_MAP_ENTRIES};
+use crate::protocol::direct::{self, Direct};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -38,8 +38,13 @@ const SMALLEST_SPLIT: usize = 96 * KIB;
 const PINNING: usize = 4 * KIB;
 /// So pieces that are smaller than this, on average, go faster through UCX's queue.
 const SMALLEST_PIECES: usize = PINNING / 2;
-/// The most that a direct copy moves before other jobs and tasks get a turn.
-pub(super) const DIRECT_STEP: usize = 512 * KIB;
+/// A transfer of this size keeps a link busy for long enough to make way for small messages.
+const LONG_TRANSFER: usize = 32 * MIB;
+
+/// From this size a message waits for its receiver: one copy beats two by more than a round trip.
+const SMALLEST_WAITING: usize = MIB;
+/// Up to here UCX's queue carries a message in one piece, which is quicker than the send buffer.
+const LONGEST_QUEUED: usize = 8 * KIB - 256;
 
 /// What a link can do.
 #[derive(Clone, Copy, Debug)]
@@ -68,9 +73,41 @@ pub(crate) fn longest_piece(link: &Capabilities) -> usize {
     if link.transport == Transport::Tcp { 60 * KIB } else { 8 * KIB }
 }
 
-/// The most that one write to a byte stream takes.
-pub(crate) fn longest_write() -> usize {
-    INLINE
+/// A write to a byte stream takes at most this much, as messages of up to [`INLINE`] bytes.
+pub(crate) const LONGEST_WRITE: usize = MIB;
+
+/// What is best for a message whose frames are all on the host, and none lent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Eager {
+    /// It takes the paths that [`tag`] or [`message`] gave it.
+    No,
+    /// The frames are copied to the connection's send buffer, which the peer maps, if it has room.
+    Buffered,
+    /// The frames follow in the record, if the peer's budget has room.
+    InRecord,
+}
+
+/// Whether to send at once a message that would wait for its receiver, or that UCX's queue would cut
+/// up. Its frames take `len` bytes with their padding. `awaited` says if a receive is being polled
+/// for it right now.
+#[inline]
+pub(crate) fn eager(link: &Capabilities, len: usize, awaited: impl FnOnce() -> bool) -> Eager {
+    match link.transport {
+        _ if link.version < 3 || len >= SMALLEST_WAITING => Eager::No,
+        Transport::SharedMemory if len <= LONGEST_QUEUED => Eager::No,
+        // That receive takes it in one copy, shared between two cores.
+        Transport::SharedMemory if link.direct && len >= SMALLEST_SPLIT && awaited() => Eager::No,
+        Transport::SharedMemory => Eager::Buffered,
+        Transport::Tcp if len > INLINE => Eager::InRecord,
+        // RDMA moves bulk data with no copy at all.
+        _ => Eager::No,
+    }
+}
+
+/// The entries of a message that is sent eagerly.
+#[inline]
+pub(crate) fn all_inline(lens: impl Iterator<Item = usize>) -> SmallVec<[Entry; 2]> {
+    collect_small(lens.map(|len| Entry { len, kind: Host, path: FramePath::Inline }))
 }
 
 /// The path of a tag's payload. `lend` reserves it as a loan if that can be done.
@@ -104,9 +141,8 @@ pub(crate) fn message(
         }
     }
     if all_small && inline <= INLINE {
-        let entry = |frame: Shape| Entry { len: frame.len, kind: Host, path: FramePath::Inline };
         let totals = Totals { payload: copied, inline, ..Totals::default() };
-        return (collect_small(frames.map(entry)), totals);
+        return (all_inline(frames.map(|frame| frame.len)), totals);
     }
 
     let below = if link.transport == Transport::Tcp { 256 * KIB } else { 16 * KIB };
@@ -194,7 +230,8 @@ pub(crate) fn bulk(
         let len: usize = segments.iter().map(|segment| segment.len).sum();
         let frames = segments.iter().flat_map(|segment| &segment.frames);
         let pieces: usize = frames.map(|&(index, _)| frame(index).pieces).sum();
-        if pieces <= MOST_MAP_ENTRIES && len >= pieces * SMALLEST_PIECES {
+        if pieces <= direct::most_map_entries(len, link.version) && len >= pieces * SMALLEST_PIECES
+        {
             let share = if len < SMALLEST_SPLIT { 0 } else { senders_share(len, pieces) };
             bulk.direct = Some(Direct(share));
         }
@@ -207,6 +244,23 @@ pub(crate) fn bulk(
 fn senders_share(len: usize, pieces: usize) -> u8 {
     let reading = len + pieces * PINNING;
     ((16 * reading + len) / (reading + len)).min(15) as u8
+}
+
+/// The most that a direct copy moves before other jobs and tasks get a turn. Each step costs a system
+/// call, and a small message on a `shared` connection waits for one at each end.
+pub(super) fn direct_step(shared: bool) -> usize {
+    if shared { 96 * KIB } else { 512 * KIB }
+}
+
+/// How many requests' worth of a transfer of `len` bytes may be in flight. On TCP a small message
+/// queues behind it all.
+pub(super) fn requests_in_flight(
+    link: &Capabilities,
+    len: usize,
+    shared: impl FnOnce() -> bool,
+) -> usize {
+    let makes_way = link.transport == Transport::Tcp && len >= LONG_TRANSFER && shared();
+    if makes_way { REQUESTS_IN_FLIGHT / CHUNKS_IN_FLIGHT } else { REQUESTS_IN_FLIGHT }
 }
 
 /// The size of the chunks of a segment of `len` bytes that is sent from memory of this `kind`, and

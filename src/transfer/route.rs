@@ -44,6 +44,8 @@ pub(crate) trait Carrier: Send + Sync {
     fn post(&self, direction: Direction, tag: u64, payload: &Payload) -> Request;
     /// The peer's memory, for as long as direct copies may reach it.
     fn remote(&self) -> Option<Remote>;
+    /// Whether small messages have lately had to pass bulk data.
+    fn is_shared(&self) -> bool;
     /// Ends the connection, and returns its first reason for ending.
     fn fail(&self, error: Error) -> Error;
     /// Like `fail`, for a failure that UCX reported.

@@ -8,8 +8,9 @@ use crate::support::pages::{gather, region_len, scrambled};
 /// Read by the receiver alone, then shared by the two sides, and then in several steps each.
 const SIZES: [usize; 4] = [32 * KIB + 1, 96 * KIB + 7, MIB, 5 * MIB + 3];
 
+/// With no room for eager messages, so that all of those sizes are bulk data.
 fn local() -> Pair {
-    Pair::new().only(Link::SharedMemory)
+    Pair::new().only(Link::SharedMemory).configure(|builder| builder.max_unread(32 * KIB))
 }
 
 fn direct_bytes(endpoint: &Endpoint) -> usize {
@@ -135,6 +136,26 @@ fn pages_too_many_for_a_map_go_through_ucx() {
                 assert_pattern(&gather(&region, pages), 1, MIB);
                 assert_eq!(direct_bytes(endpoint), MIB);
             }
+        },
+    );
+}
+
+#[test]
+fn many_thousands_of_frames_or_pages_are_copied_directly() {
+    const SHAPE: [usize; 3_000] = [4 * KIB; 3_000];
+    const TOTAL: usize = 3_000 * 4 * KIB;
+    let pages = scrambled(3_000, 4 * KIB);
+    local().run(
+        async |Side { endpoint, .. }| {
+            endpoint.send_message(message(1, &SHAPE)).await.unwrap();
+            endpoint.send(TAG, pattern(2, TOTAL)).await.unwrap();
+            assert!(direct_bytes(endpoint) > 2 * TOTAL - 4 * KIB);
+        },
+        async |Side { endpoint, .. }| {
+            assert_message(&endpoint.recv_message().await.unwrap(), 1, &SHAPE);
+            let into = Pages::new(vec![0; region_len(&pages)], &pages[..]).unwrap();
+            let region = endpoint.recv_into(TAG, into).await.unwrap().0.into_inner();
+            assert_pattern(&gather(&region, &pages), 2, TOTAL);
         },
     );
 }

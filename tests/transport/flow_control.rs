@@ -99,24 +99,6 @@ fn a_message_larger_than_the_window_gets_through() {
 }
 
 #[test]
-fn only_a_send_above_32_kib_waits_for_its_receiver() {
-    pair(
-        async |Side { endpoint, peer, .. }| {
-            endpoint.send(TAG, pattern(1, 32 * KIB)).await.unwrap();
-            let mut large = pin!(endpoint.send(TAG, pattern(2, 32 * KIB + 1)));
-            assert_pending(&mut large).await;
-            peer.meet().await;
-            large.await.unwrap();
-        },
-        async |Side { endpoint, peer, .. }| {
-            peer.meet().await;
-            assert_frame(&endpoint.recv(TAG).await.unwrap(), 1, 32 * KIB);
-            assert_frame(&endpoint.recv(TAG).await.unwrap(), 2, 32 * KIB + 1);
-        },
-    );
-}
-
-#[test]
 fn an_unread_large_send_takes_none_of_the_receivers_memory() {
     pair(
         async |Side { context, endpoint, .. }| {

@@ -11,6 +11,7 @@ mod connection;
 mod counters;
 mod diagnostics;
 mod direct;
+mod eager;
 mod flow_control;
 mod foreign;
 mod header_first;

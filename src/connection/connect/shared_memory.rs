@@ -29,7 +29,8 @@ pub(super) async fn negotiate(
 ) -> Result<Shared> {
     let (worker, name) = (workers.start().await, stream.name());
     let ledger = worker.as_ref().ok().and_then(|_| {
-        let ledger = resources.lender().open_ledger(resources.config().max_lent);
+        let buffer = (peer.newest_version >= 3).then(|| peer.limits.eager_budget());
+        let ledger = resources.lender().open_ledger(resources.config().max_lent, buffer);
         ledger.inspect_err(|cause| tracing::debug!("cannot lend to {name}: {cause}")).ok()
     });
     let invitation = worker.as_ref().map_or(Vec::new(), |(_, address)| {

@@ -91,6 +91,11 @@ impl Close {
         Some(record)
     }
 
+    #[inline]
+    pub(super) fn is_moving_bulk(&self) -> bool {
+        self.sending + self.receiving > 0
+    }
+
     /// Whether new messages may be sent.
     #[inline]
     pub(super) fn may_send(&self) -> bool {

@@ -9,7 +9,7 @@ use crate::connection::delivery::{Body, PendingBulk, Slot, Unfinished};
 use crate::memory::{
     Frame, Frames, HOST_ALIGN, Message, aligned_buffer, aligned_copy, collect_small,
 };
-use crate::protocol::descriptor::{self, Entry, FramePath, MessageDescriptor};
+use crate::protocol::descriptor::{self, Entry, FramePath, INLINE, MessageDescriptor};
 use crate::protocol::limits::Limits;
 use crate::protocol::record::Record;
 use crate::protocol::{LoanId, Malformed};
@@ -21,6 +21,8 @@ pub(super) struct Decoder {
     limits: Limits,
     header_depth: usize,
     packing: bool,
+    /// The host pool has a limit, which long messages must count against.
+    pool_is_limited: bool,
     sequence: u8,
     /// A record in pieces, and its full length.
     partial: Option<(BytesMut, usize)>,
@@ -39,7 +41,17 @@ pub(super) enum Assembled<'a> {
 impl Decoder {
     pub(super) fn new(connection: u32, config: &Config, borrower: Option<Borrower>) -> Self {
         let Config { limits, header_depth, packing, .. } = *config;
-        Self { connection, limits, header_depth, packing, sequence: 0, partial: None, borrower }
+        let pool_is_limited = config.host_pool.has_max_size();
+        Self {
+            connection,
+            limits,
+            header_depth,
+            packing,
+            pool_is_limited,
+            sequence: 0,
+            partial: None,
+            borrower,
+        }
     }
 
     /// Lets go of the peer's memory, but for the views that are still held.
@@ -105,6 +117,9 @@ impl Decoder {
             return self.borrow(Some(loan), totals.lent).map(Body::Bytes);
         }
         let separate = bulk.separate || !self.packing;
+        if message.buffered.is_some() || totals.inline > INLINE {
+            return self.unpack_eager(message, is_tag, separate, whole);
+        }
         let contents = keep(message.contents, header_len, whole);
         let part = |range: Range<usize>| match separate || range.is_empty() {
             true => aligned_copy(&contents[range], 0),
@@ -149,6 +164,43 @@ impl Decoder {
         });
         let infos = message.entries().map(Entry::info).collect();
         Ok(Body::Unfinished(Unfinished::new(self.header(header), infos, slots, pending)))
+    }
+
+    fn unpack_eager(
+        &self,
+        message: &MessageDescriptor<'_>,
+        is_tag: bool,
+        separate: bool,
+        whole: Option<&Bytes>,
+    ) -> Result<Body> {
+        let (header, rest) = message.contents.split_at(message.header_len);
+        let inline = match (message.buffered, &self.borrower) {
+            (None, _) if message.totals.is_all_inline() => Some(keep(rest, 0, whole)),
+            (Some(place), Some(borrower)) => borrower.buffered(place, message.totals.inline),
+            _ => None,
+        };
+        let inline = inline.ok_or(Malformed("an eager message is not where it should be"))?;
+        let transient = message.buffered.is_some() || self.pool_is_limited;
+        if is_tag && !transient {
+            return Ok(Body::Bytes(inline));
+        }
+        let mut end = 0;
+        let frames = collect_small(message.entries().map(|entry| {
+            if entry.len == 0 {
+                return Frame::default();
+            }
+            let start = descriptor::inline_offset(end);
+            end = start + entry.len;
+            Frame::Host(inline.slice(start..end))
+        }));
+        let message = Message::from_parts(aligned_copy(header, 0), frames, self.header_depth);
+        Ok(if transient || separate { Body::Transient(message) } else { Body::Message(message) })
+    }
+
+    /// Shows a peer on this host that this side is polling for the message that has this `mark`.
+    #[inline]
+    pub(super) fn beat(&self, mark: u32) {
+        self.borrower.iter().for_each(|borrower| borrower.beat(mark));
     }
 
     fn borrow(&mut self, loan: Option<LoanId>, len: usize) -> Result<Bytes> {

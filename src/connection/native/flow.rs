@@ -16,6 +16,8 @@ pub(super) struct Flows {
     ours: Limits,
     theirs: Limits,
     total: Account,
+    /// Eager messages in their records, which have a budget of their own.
+    eager: Account,
     tags: Flow,
     channels: FxHashMap<u32, Flow>,
     /// Flows whose senders wait for the connection's credit, which any flow's may make up.
@@ -51,9 +53,9 @@ macro_rules! flow {
 
 impl Flows {
     pub(super) fn new(ours: Limits, theirs: Limits) -> Self {
-        let (total, tags, crowded_out) = Default::default();
+        let (total, eager, tags, crowded_out) = Default::default();
         let channels = [(0, Flow::default())].into_iter().collect();
-        Self { ours, theirs, total, tags, channels, crowded_out }
+        Self { ours, theirs, total, eager, tags, channels, crowded_out }
     }
 
     pub(super) fn open(&mut self, channel: u32) {
@@ -89,11 +91,6 @@ impl Flows {
         connection: u64,
         later: &mut Deferred,
     ) -> Result<(), Malformed> {
-        let subtract = |account: &mut Account, amount| {
-            let left = usize::try_from(amount).ok().and_then(|n| account.sent.checked_sub(n));
-            account.sent = left.ok_or(Malformed("more credit came back than was spent"))?;
-            Ok::<_, Malformed>(())
-        };
         if let Some(flow) = flow!(self, id) {
             subtract(&mut flow.account, window)?;
             flow.asked = false;
@@ -134,11 +131,32 @@ impl Flows {
             return None;
         }
         *urgent = false;
-        let pay = |account: &mut Account| {
-            account.arrived -= account.read;
-            std::mem::take(&mut account.read) as u64
-        };
         Some(Record::Credit { flow: id, window: pay(account), connection: pay(&mut self.total) })
+    }
+
+    /// Takes `len` bytes of the peer's budget for eager messages, if there is room.
+    pub(super) fn reserve_eager(&mut self, len: usize) -> bool {
+        let fits = self.eager.sent + len <= self.theirs.eager_budget();
+        self.eager.sent += if fits { len } else { 0 };
+        fits
+    }
+
+    /// Gives back what the peer has received, or what was never sent.
+    pub(super) fn release_eager(&mut self, len: usize) -> Result<(), Malformed> {
+        subtract(&mut self.eager, len as u64)
+    }
+
+    pub(super) fn eager_arrived(&mut self, len: usize) -> Result<(), Malformed> {
+        self.eager.arrived += len;
+        let fits = self.eager.arrived <= self.ours.eager_budget();
+        if fits { Ok(()) } else { Err(Malformed("it sent more than its budget")) }
+    }
+
+    /// Notes that an eager message was received, and returns the room to send, if it is time to.
+    pub(super) fn eager_read(&mut self, len: usize) -> Option<Record<'static>> {
+        self.eager.read += len;
+        let due = self.eager.read >= self.ours.eager_budget() / 4;
+        due.then(|| Record::Room { bytes: pay(&mut self.eager) as u32 })
     }
 
     /// The tasks that wait to send on a flow.
@@ -150,6 +168,17 @@ impl Flows {
     pub(super) fn wake_all(&self, later: &mut Deferred) {
         self.channels.values().chain([&self.tags]).for_each(|flow| flow.senders.wake_all(later));
     }
+}
+
+fn subtract(account: &mut Account, amount: u64) -> Result<(), Malformed> {
+    let left = usize::try_from(amount).ok().and_then(|amount| account.sent.checked_sub(amount));
+    account.sent = left.ok_or(Malformed("more credit came back than was spent"))?;
+    Ok(())
+}
+
+fn pay(account: &mut Account) -> u64 {
+    account.arrived -= account.read;
+    std::mem::take(&mut account.read) as u64
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Putting records on the wire, in order and in pieces that the transport carries whole.
 
 use crate::memory::HOST_ALIGN;
+use crate::protocol::descriptor;
 use crate::protocol::record::{self, Prefix, Record};
 use crate::transfer::{Route, plan};
 use crate::ucp::{EndpointId, Worker};
@@ -61,7 +62,7 @@ impl Outbox {
             for &end in &ends {
                 self.begin().extend_from_slice(&bytes[std::mem::replace(&mut start, end)..end]);
                 // Never in a batch, which a peer that has failed does not look into.
-                self.send_alone(worker, 0);
+                self.send_alone(worker);
             }
         }
         bytes.clear();
@@ -69,13 +70,23 @@ impl Outbox {
         self.queued = (bytes, ends);
     }
 
-    /// Sends the record that `encode` appends. That returns the length of the payload at its end,
-    /// which the receiver will want aligned.
-    #[inline]
-    pub(super) fn send(&mut self, worker: &mut Worker, encode: impl FnOnce(&mut Vec<u8>) -> usize) {
-        let payload = encode(self.begin());
+    /// Sends the record that `encode` appends, followed by `frames`, which take `len` bytes with their
+    /// padding.
+    #[inline(always)]
+    pub(super) fn send<'a>(
+        &mut self,
+        worker: &mut Worker,
+        encode: impl FnOnce(&mut Vec<u8>),
+        frames: impl Iterator<Item = &'a [u8]>,
+        len: usize,
+    ) {
+        encode(self.begin());
+        if self.record.len() + len > self.fragment {
+            return self.send_in_pieces(worker, frames, len);
+        }
+        descriptor::padded(frames, |bytes| self.record.extend_from_slice(bytes));
         if !(worker.is_backed_up() && self.join_batch(worker)) {
-            self.send_alone(worker, payload);
+            self.send_alone(worker);
         }
     }
 
@@ -87,10 +98,7 @@ impl Outbox {
     }
 
     #[inline(always)]
-    fn send_alone(&mut self, worker: &mut Worker, payload: usize) {
-        if self.record.len() > self.fragment {
-            return self.send_in_pieces(worker, payload);
-        }
+    fn send_alone(&mut self, worker: &mut Worker) {
         self.next.sequence = self.next.sequence.wrapping_add(1);
         worker.send_record(self.endpoint, &mut self.record);
     }
@@ -114,23 +122,43 @@ impl Outbox {
         true
     }
 
-    fn send_in_pieces(&mut self, worker: &mut Worker, payload: usize) {
-        let record = &self.record[Prefix::LEN..];
-        let (len, align) = (record.len() as u32, ((record.len() - payload) % HOST_ALIGN) as u8);
-        for (index, bytes) in record.chunks(self.fragment - Record::FRAGMENT_OVERHEAD).enumerate() {
-            self.piece.clear();
-            self.piece.extend_from_slice(&self.next.encode());
-            let piece = if index == 0 {
-                Record::First { len, align, bytes }
-            } else {
-                Record::More { bytes }
-            };
-            piece.encode(&mut self.piece);
-            self.next.sequence = self.next.sequence.wrapping_add(1);
-            worker.send_record(self.endpoint, &mut self.piece);
+    /// Copies the frames only once, straight into the pieces.
+    fn send_in_pieces<'a>(
+        &mut self,
+        worker: &mut Worker,
+        frames: impl Iterator<Item = &'a [u8]>,
+        len: usize,
+    ) {
+        let start = std::mem::take(&mut self.record);
+        let head = &start[Prefix::LEN..];
+        let (whole, align) = (head.len() + len, (head.len() % HOST_ALIGN) as u8);
+        // Pieces of one size, so that the receiver has something to work on sooner.
+        let pieces = whole.div_ceil(self.fragment - Record::FRAGMENT_OVERHEAD);
+        let longest = whole.div_ceil(pieces) + Record::FRAGMENT_OVERHEAD;
+        self.begin_piece(Record::First { len: whole as u32, align, bytes: &[] }, longest);
+        let mut put = |mut bytes: &[u8]| {
+            while let Some(part) = bytes.split_off(..bytes.len().min(longest - self.piece.len())) {
+                self.piece.extend_from_slice(part);
+                if bytes.is_empty() {
+                    break;
+                }
+                worker.send_record(self.endpoint, &mut self.piece);
+                self.begin_piece(Record::More { bytes: &[] }, longest);
+            }
+        };
+        put(head);
+        descriptor::padded(frames, put);
+        worker.send_record(self.endpoint, &mut self.piece);
+        if start.capacity() <= SCRATCH_KEPT {
+            self.record = start;
         }
-        if self.record.capacity() > SCRATCH_KEPT {
-            self.record = Vec::new();
-        }
+    }
+
+    fn begin_piece(&mut self, kind: Record<'_>, longest: usize) {
+        self.piece.clear();
+        self.piece.reserve(longest);
+        self.piece.extend_from_slice(&self.next.encode());
+        self.next.sequence = self.next.sequence.wrapping_add(1);
+        kind.encode(&mut self.piece);
     }
 }

@@ -13,7 +13,7 @@ use crate::connection::inbox::Source;
 use crate::connection::link::{Link, PeerSession};
 use crate::connection::taken::Taken;
 use crate::memory::{Frame, Message, RecvBuffer, aligned_copy};
-use crate::progress::{WaitKey, WaitMode, Waiter};
+use crate::progress::{WaitKey, WaitMode, Waiter, pace};
 use crate::{BufferError, Result, error};
 
 pub(crate) struct Receiver {
@@ -55,6 +55,14 @@ impl Receiver {
             match (copied.await, other) {
                 (Ok(len), None) => Ok((buffer, len)),
                 (Ok(_), Some(delivery)) => {
+                    let into = buffer.host_mut().unwrap_or_default();
+                    if let Some(bytes) =
+                        delivery.body.bytes().filter(|bytes| bytes.len() <= into.len())
+                    {
+                        into[..bytes.len()].copy_from_slice(bytes);
+                        pace::copied(bytes.len());
+                        return Ok((buffer, bytes.len()));
+                    }
                     let next = std::future::ready(Ok(self.take(source, *delivery)));
                     let location = Ok(buffer.location());
                     Box::pin(Taken::land_in(&*self.link, next, buffer, location)).await
@@ -93,18 +101,28 @@ impl Receiver {
     ) -> Poll<Result<Option<Bytes>>> {
         let (source, session) = (Source::Channel(channel), self.link.session());
         // Spinning would hold up the task that is to answer what was last read.
-        session.poll_wait(cx, WaitFor::Inbox(source), WaitMode::Glance, key, |session, io, ahead| {
-            Some(match session.next(source, ahead)? {
-                Ok(Some(Delivery { body: Body::Message(message), .. })) if message.frames().len() == 1 => {
-                    Ok(message.frames()[0].as_host().cloned())
+        session.poll_wait(
+            cx,
+            WaitFor::Inbox(source),
+            WaitMode::Glance,
+            key,
+            |session, io, ahead| {
+                if let Some(piece) = session.next_piece(channel) {
+                    return Some(Ok(Some(piece)));
                 }
-                Ok(Some(delivery)) => {
+                Some(session.next(source, ahead)?.and_then(|next| {
+                    let Some(delivery) = next else { return Ok(None) };
                     session.put_back(source, delivery, io.later);
-                    Err(error!(InvalidInput, "the peer sends messages on this channel; make it a byte stream on both sides"))
-                }
-                next => next.map(|_| None),
-            })
-        })
+                    let remedy = "make it a byte stream on both sides";
+                    Err(error!(InvalidInput, "the peer sends messages on this channel; {remedy}"))
+                }))
+            },
+        )
+    }
+
+    /// Another piece of a byte stream, if one has arrived.
+    pub(crate) fn try_read(&self, channel: u32) -> Option<Bytes> {
+        self.link.session().with(|session, _| session.next_piece(channel))
     }
 
     pub(crate) fn stop_reading(&self, channel: u32, key: &mut WaitKey) {

@@ -2,29 +2,33 @@
 //! dropping it leaves no trace, and afterwards the connection finishes it.
 
 use std::future::poll_fn;
+use std::iter::{empty, once};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 use futures::future::Either;
 use smallvec::SmallVec;
 
+use super::outbox::Outbox;
 use super::session::{Commit, Session, WaitFor, flow_of};
 use crate::connection::inbox::Source;
 use crate::connection::link::{AnyLink, Link};
 use crate::memory::{AnyBuffer, Frame, Layout, Lease, Location, Message, SendBuffer, Shape};
 use crate::progress::{WaitKey, WaitMode, Waiter, pace};
 use crate::protocol::descriptor::{
-    self, Bulk, Entry, FramePath, MessageDescriptor, Segment, Totals,
+    self, Buffered, Bulk, Entry, FramePath, INLINE, MessageDescriptor, Segment, Totals,
 };
 use crate::protocol::direct::REPLY;
 use crate::protocol::limits::Limits;
 use crate::protocol::record::{Record, TAGS};
 use crate::protocol::{MemoryKind, credit};
-use crate::same_host::Loan;
-use crate::transfer::{Carrier, Direction, Transfer, plan};
+use crate::same_host::{Loan, Room};
+use crate::transfer::plan::{self, Eager};
+use crate::transfer::{Carrier, Direction, Transfer};
+use crate::ucp::Worker;
 use crate::{BufferError, Result};
 
 pub(crate) struct Sender {
@@ -33,16 +37,39 @@ pub(crate) struct Sender {
     limits: Limits,
     /// How many transfers have been numbered.
     transfers: AtomicU32,
+    /// How many messages have gone since one was last found to be awaited.
+    unawaited: AtomicU32,
 }
 
 /// A message whose frames have their paths.
-struct Planned<'a, 'b> {
+struct Planned<'a, I> {
+    to: Source,
     header: &'a [u8],
-    /// Read only for the entries that are inline.
-    frames: &'a [Frame],
-    entries: &'b [Entry],
+    entries: &'a [Entry],
     totals: Totals,
-    loans: SmallVec<[Loan<'a>; 1]>,
+    /// The frames that are inline.
+    inline: I,
+}
+
+/// Where a message's inline frames wait for their receiver, if they need more than credit.
+enum Eagerly<'a> {
+    No,
+    Buffered(Room<'a>),
+    InRecord(Budget<'a>),
+}
+
+/// Part of the peer's budget for eager messages. Dropping it gives back what is left.
+struct Budget<'a> {
+    link: &'a Link<Session>,
+    len: usize,
+}
+
+impl Drop for Budget<'_> {
+    fn drop(&mut self) {
+        if self.len > 0 {
+            let _ = self.link.session().with(|session, _| session.flows().release_eager(self.len));
+        }
+    }
 }
 
 /// What a byte stream keeps between calls of [`Sender::poll_write`].
@@ -54,7 +81,7 @@ pub(crate) struct PendingWrite {
 
 impl Sender {
     pub(super) fn new(link: Arc<Link<Session>>, limits: Limits) -> Self {
-        Self { link, limits, transfers: AtomicU32::new(0) }
+        Self { link, limits, transfers: AtomicU32::new(0), unawaited: AtomicU32::new(0) }
     }
 
     pub(super) fn send_tag<B: SendBuffer>(
@@ -65,7 +92,7 @@ impl Sender {
         if buffer.host().is_none() {
             // A stream's position is marked now, on the caller's thread.
             let location = buffer.location();
-            return Either::Right(Box::pin(self.send_buffer(tag, buffer, location)));
+            return Either::Right(Box::pin(self.send_buffer(tag, buffer, location, true)));
         }
         Either::Left(async move {
             let (bytes, mut loan) = (buffer.host().unwrap_or_default(), None);
@@ -73,12 +100,19 @@ impl Sender {
                 loan = buffer.shared().and_then(|bytes| self.lend(bytes));
                 loan.is_some()
             });
-            let sent = match (path, loan) {
-                (FramePath::Inline, _) => self.send_inline(tag, bytes).await,
-                (_, Some(loan)) => self.send_loan(tag, bytes.len(), loan).await,
-                (_, None) => {
+            let eagerly = match loan {
+                None => self.eagerly(Source::Tag(tag), bytes.len()),
+                Some(_) => Eagerly::No,
+            };
+            let sent = match (path, loan, eagerly) {
+                (FramePath::Inline, _, Eagerly::No) => self.send_inline(tag, bytes).await,
+                (_, Some(loan), _) => self.send_loan(tag, bytes.len(), loan).await,
+                (_, None, Eagerly::No) => {
                     let location = buffer.location();
-                    return Box::pin(self.send_buffer(tag, buffer, location)).await;
+                    return Box::pin(self.send_buffer(tag, buffer, location, false)).await;
+                }
+                (_, None, eagerly) => {
+                    self.send_eagerly(Source::Tag(tag), &[], once(bytes), eagerly).await
                 }
             };
             pace::proceed().await;
@@ -108,112 +142,168 @@ impl Sender {
         let totals = Totals { payload: payload.len(), ..Totals::default() };
         let commit = Commit { flow: TAGS, charge: credit::charge(payload.len(), 0, false), totals };
         waiter.poll(cx, |session, io, ahead| {
-            session.try_commit(io, commit, ahead, blocked, |out| {
-                Record::Tag { tag, payload }.encode(out);
-                payload.len()
+            session.try_commit(io, commit, ahead, blocked, |outbox, worker| {
+                let encode = |out: &mut _| Record::Tag { tag, payload: &[] }.encode(out);
+                outbox.send(worker, encode, once(payload), payload.len());
             })
         })
     }
 
     async fn send_loan(&self, tag: u64, len: usize, loan: Loan<'_>) -> Result<()> {
-        self.limits.check(0, 0, len)?;
-        let entry = Entry { len, kind: MemoryKind::Host, path: FramePath::Lent };
+        let entries = &[Entry { len, kind: MemoryKind::Host, path: FramePath::Lent }];
         let totals = Totals { payload: len, lent: len, ..Totals::default() };
-        self.commit(Commit { flow: TAGS, charge: credit::charge(0, 1, false), totals }, |out| {
-            Record::TagDescriptor { tag, descriptor: &[] }.encode(out);
-            let loans = [loan.id()].into_iter();
-            MessageDescriptor::encode(out, self.no_bulk(), &[entry], loans, &[], [].into_iter())
-        })
-        .await?;
+        let planned =
+            Planned { to: Source::Tag(tag), header: &[], entries, totals, inline: empty() };
+        self.check(&planned)?;
+        self.commit(&planned, self.no_bulk(), std::slice::from_ref(&loan), None).await?;
         loan.sent();
         Ok(())
     }
 
+    /// It `may_be_eager` unless that has been tried.
     async fn send_buffer<B: SendBuffer>(
         &self,
         tag: u64,
         buffer: B,
         location: Location,
+        may_be_eager: bool,
     ) -> Result<B, BufferError<B>> {
         let (lease, from) = Lease::new(buffer, location);
-        let sent = pace::after(self.send_any(tag, from)).await;
+        let sent = pace::after(self.send_any(Source::Tag(tag), from, may_be_eager)).await;
         lease.finish(sent).map(|(buffer, ())| buffer)
     }
 
-    async fn send_any(&self, tag: u64, from: AnyBuffer) -> Result<()> {
+    async fn send_any(&self, to: Source, from: AnyBuffer, may_be_eager: bool) -> Result<()> {
         let shape @ Shape { len, kind, .. } = from.shape();
         let entry = Entry { len, kind, path: plan::tag(len, kind, || false) };
-        if let Some(bytes) = (entry.path == FramePath::Inline).then(|| from.to_vec()).flatten() {
-            return self.send_inline(tag, &bytes).await;
+        let on_host = kind == MemoryKind::Host;
+        let eagerly = if on_host && may_be_eager { self.eagerly(to, len) } else { Eagerly::No };
+        if on_host && (entry.path == FramePath::Inline || !matches!(eagerly, Eagerly::No)) {
+            let bytes = from.contiguous().unwrap_or_default();
+            return match (to, eagerly) {
+                (Source::Tag(tag), Eagerly::No) => self.send_inline(tag, &bytes).await,
+                (_, eagerly) => self.send_eagerly(to, &[], once(&*bytes), eagerly).await,
+            };
         }
         let mut totals = Totals::default();
         totals.add(entry);
-        let planned =
-            Planned { header: &[], frames: &[], entries: &[entry], totals, loans: SmallVec::new() };
-        self.send_planned(Source::Tag(tag), planned, |_| shape, |_| Layout::whole(from.clone()))
+        let planned = Planned { to, header: &[], entries: &[entry], totals, inline: empty() };
+        self.send_planned(planned, SmallVec::new(), |_| shape, |_| Layout::whole(from.clone()))
             .await
     }
 
     pub(crate) async fn send_message(&self, channel: u32, message: Message) -> Result<()> {
-        let (header, frames, mut loans) = (message.raw_header(), message.frames(), SmallVec::new());
+        let (to, header, frames) =
+            (Source::Channel(channel), message.raw_header(), message.frames());
+        let mut loans = SmallVec::new();
         let lend = |index: usize| {
             let loan = frames[index].as_host().and_then(|bytes| self.lend(bytes.clone()));
             loan.map(|loan| loans.push(loan)).is_some()
         };
         let (entries, totals) =
             plan::message(&self.link.route().link, frames.iter().map(Frame::shape), lend);
-        let planned = Planned { header, frames, entries: &entries, totals, loans };
-        let (shape, lay_out) =
-            (|index: usize| frames[index].shape(), |one: &_| message.layout(one));
-        let sent = self.send_planned(Source::Channel(channel), planned, shape, lay_out).await;
+        let eagerly = match totals {
+            Totals { has_device: true, .. } | Totals { lent: 1.., .. } => Eagerly::No,
+            Totals { has_bulk: false, inline, .. } => self.eagerly(to, inline),
+            _ => self.eagerly(to, descriptor::padded_len(frames.iter().map(Frame::len))),
+        };
+        let sent = if let Eagerly::No = eagerly {
+            let inline = entries.iter().zip(frames).filter_map(inline_bytes);
+            let planned = Planned { to, header, entries: &entries, totals, inline };
+            let shape = |index: usize| frames[index].shape();
+            self.send_planned(planned, loans, shape, |segment| message.layout(segment)).await
+        } else {
+            self.send_eagerly(to, header, frames.iter().filter_map(host_bytes), eagerly).await
+        };
         pace::proceed().await;
         sent
     }
 
-    /// `shape` describes a frame by its index, and `lay_out` gives the memory of a segment.
-    async fn send_planned(
+    /// Takes the room that host frames of `len` bytes in all need, if they are best sent eagerly.
+    #[inline(always)]
+    fn eagerly(&self, to: Source, len: usize) -> Eagerly<'_> {
+        let route = self.link.route();
+        let room = match plan::eager(&route.link, len, || self.is_awaited(to)) {
+            Eager::No => None,
+            Eager::Buffered => {
+                route.ledger.as_ref().and_then(|own| own.room(len)).map(Eagerly::Buffered)
+            }
+            Eager::InRecord => {
+                let fits =
+                    self.link.session().with(|session, _| session.flows().reserve_eager(len));
+                fits.then(|| Eagerly::InRecord(Budget { link: &self.link, len }))
+            }
+        };
+        room.unwrap_or(Eagerly::No)
+    }
+
+    /// Whether the peer is polling for the next message. Finding that it is not takes a while, so with
+    /// a peer that has not been doing so, most messages do not ask.
+    fn is_awaited(&self, to: Source) -> bool {
+        let unawaited = self.unawaited.fetch_add(1, Ordering::Relaxed);
+        let ledger = self.link.route().ledger.as_ref();
+        let Some(ledger) = ledger.filter(|_| unawaited < 4 || unawaited.is_multiple_of(8)) else {
+            return false;
+        };
+        let awaited =
+            ledger.is_awaited(self.link.session().with(|session, _| session.next_mark(to)));
+        if awaited {
+            self.unawaited.store(0, Ordering::Relaxed);
+        }
+        awaited
+    }
+
+    async fn send_eagerly<'a>(
         &self,
         to: Source,
-        Planned { header, frames, entries, totals, loans }: Planned<'_, '_>,
+        header: &[u8],
+        frames: impl Iterator<Item = &'a [u8]> + Clone,
+        mut eagerly: Eagerly<'_>,
+    ) -> Result<()> {
+        let (entries, mut totals) =
+            (plan::all_inline(frames.clone().map(<[u8]>::len)), Totals::default());
+        entries.iter().for_each(|&entry| totals.add(entry));
+        let planned = Planned { to, header, entries: &entries, totals, inline: frames };
+        self.check(&planned)?;
+        let buffered = fill(&mut eagerly, planned.inline.clone());
+        self.commit(&planned, self.no_bulk(), &[], buffered).await?;
+        match eagerly {
+            Eagerly::No => {}
+            Eagerly::Buffered(room) => room.sent(),
+            Eagerly::InRecord(mut budget) => budget.len = 0,
+        }
+        pace::copied(totals.inline);
+        Ok(())
+    }
+
+    /// `shape` describes a frame by its index, and `lay_out` gives the memory of a segment.
+    async fn send_planned<'a>(
+        &self,
+        planned: Planned<'_, impl Iterator<Item = &'a [u8]> + Clone>,
+        loans: SmallVec<[Loan<'_>; 1]>,
         shape: impl Fn(usize) -> Shape,
         lay_out: impl Fn(&Segment) -> Layout,
     ) -> Result<()> {
-        let flow = flow_of(to);
-        let counted = if flow == TAGS { 0 } else { entries.len() };
-        self.limits.check(header.len(), counted, totals.payload)?;
-        if totals.has_device {
-            self.link.check_device_route()?;
-        }
-        let (bulk, transfer) = match totals.has_bulk {
-            true => self.prepare(entries, shape, lay_out).map(|(bulk, one)| (bulk, Some(one)))?,
+        self.check(&planned)?;
+        let (bulk, transfer) = match planned.totals.has_bulk {
+            true => self
+                .prepare(planned.entries, shape, lay_out)
+                .map(|(bulk, one)| (bulk, Some(one)))?,
             false => (self.no_bulk(), None),
         };
-        let charge = credit::charge(header.len() + totals.inline, entries.len(), totals.has_bulk);
-        self.commit(Commit { flow, charge, totals }, |out| {
-            match to {
-                Source::Tag(tag) => Record::TagDescriptor { tag, descriptor: &[] }.encode(out),
-                Source::Channel(channel) => {
-                    Record::Message { channel, descriptor: &[] }.encode(out)
-                }
-            }
-            let inline =
-                entries.iter().zip(frames).filter(|(entry, _)| entry.path == FramePath::Inline);
-            let inline = inline.filter_map(|(_, frame)| Some(&frame.as_host()?[..]));
-            MessageDescriptor::encode(
-                out,
-                bulk,
-                entries,
-                loans.iter().map(Loan::id),
-                header,
-                inline,
-            )
-        })
-        .await?;
+        self.commit(&planned, bulk, &loans, None).await?;
         loans.into_iter().for_each(Loan::sent);
         match transfer {
             Some(transfer) => self.link.send_bulk(transfer).await,
             None => Ok(()),
         }
+    }
+
+    #[inline]
+    fn check<I>(&self, planned: &Planned<'_, I>) -> Result<()> {
+        let frames = if flow_of(planned.to) == TAGS { 0 } else { planned.entries.len() };
+        self.limits.check(planned.header.len(), frames, planned.totals.payload)?;
+        if planned.totals.has_device { self.link.check_device_route() } else { Ok(()) }
     }
 
     /// Numbers a transfer, and takes the memory that it needs.
@@ -246,16 +336,20 @@ impl Sender {
         self.link.route().ledger.as_ref()?.lend(bytes)
     }
 
-    /// Waits for credit, and then queues the record that `encode` appends.
+    /// Waits for credit, and then queues the message's record.
     #[inline]
-    fn commit(
+    fn commit<'a>(
         &self,
-        commit: Commit,
-        encode: impl Fn(&mut Vec<u8>) -> usize,
+        planned: &Planned<'_, impl Iterator<Item = &'a [u8]> + Clone>,
+        bulk: Bulk,
+        loans: &[Loan<'_>],
+        buffered: Option<Buffered>,
     ) -> impl Future<Output = Result<()>> {
-        let mut blocked = None;
+        let (commit, mut blocked) = (planned.commit(), None);
         self.link.session().wait(WaitFor::Credit(commit.flow), move |session, io, ahead| {
-            session.try_commit(io, commit, ahead, &mut blocked, &encode)
+            session.try_commit(io, commit, ahead, &mut blocked, |outbox, worker| {
+                planned.send(outbox, worker, bulk, loans, buffered);
+            })
         })
     }
 
@@ -264,34 +358,116 @@ impl Sender {
         self.link.session().with(|session, io| session.open_channel(io, header))
     }
 
-    /// Sends some of `bytes` as a message with one inline frame, and says how much.
+    /// Sends as much of `bytes` as there is credit for, in messages of one frame, and says how much.
     pub(crate) fn poll_write(
         &self,
         cx: &mut Context<'_>,
         channel: u32,
-        PendingWrite { key, blocked }: &mut PendingWrite,
+        write: &mut PendingWrite,
         bytes: &[u8],
     ) -> Poll<Result<usize>> {
         // A byte stream has one writer, which nobody can overtake.
         ready!(pace::poll_proceed(cx));
-        let len = bytes.len().min(plan::longest_write()).min(self.limits.message_size.max(1));
-        self.limits.check(0, 1, len)?;
-        let entry = Entry { len, kind: MemoryKind::Host, path: FramePath::Inline };
-        let encode = |out: &mut Vec<u8>| {
-            Record::Message { channel, descriptor: &[] }.encode(out);
-            let inline = [&bytes[..len]].into_iter();
-            MessageDescriptor::encode(out, self.no_bulk(), &[entry], [].into_iter(), &[], inline)
-        };
-        let totals = Totals { payload: len, ..Totals::default() };
-        let commit = Commit { flow: channel, charge: credit::charge(len, 1, false), totals };
+        let (longest, mut written) = (INLINE.min(self.limits.message_size.max(1)), 0);
+        let bytes = &bytes[..bytes.len().min(plan::LONGEST_WRITE)];
+        loop {
+            let piece = &bytes[written..bytes.len().min(written + longest)];
+            match self.poll_write_piece(cx, channel, write, piece) {
+                Poll::Ready(Ok(())) => written += piece.len(),
+                outcome if written == 0 => return outcome.map_ok(|()| 0),
+                // The next write meets the same obstacle.
+                _ => {
+                    self.stop_writing(channel, write);
+                    break;
+                }
+            }
+            if written == bytes.len() {
+                break;
+            }
+        }
+        pace::copied(written);
+        Poll::Ready(Ok(written))
+    }
+
+    fn poll_write_piece(
+        &self,
+        cx: &mut Context<'_>,
+        channel: u32,
+        PendingWrite { key, blocked }: &mut PendingWrite,
+        piece: &[u8],
+    ) -> Poll<Result<()>> {
+        let (to, len) = (Source::Channel(channel), piece.len());
+        let entries = &plan::all_inline(once(len));
+        let totals = Totals { payload: len, inline: len, ..Totals::default() };
+        let planned = Planned { to, header: &[], entries, totals, inline: once(piece) };
+        self.check(&planned)?;
+        let mut eagerly = self.eagerly(to, len);
+        let (buffered, commit) = (fill(&mut eagerly, once(piece)), planned.commit());
         let (session, reason) = (self.link.session(), WaitFor::Credit(channel));
-        let sent = session.poll_wait(cx, reason, WaitMode::Glance, key, |session, io, ahead| {
-            session.try_commit(io, commit, ahead, blocked, encode)
-        });
-        sent.map_ok(|()| len)
+        ready!(session.poll_wait(cx, reason, WaitMode::Glance, key, |session, io, ahead| {
+            session.try_commit(io, commit, ahead, blocked, |outbox, worker| {
+                planned.send(outbox, worker, self.no_bulk(), &[], buffered);
+            })
+        }))?;
+        if let Eagerly::Buffered(room) = eagerly {
+            room.sent();
+        }
+        Poll::Ready(Ok(()))
     }
 
     pub(crate) fn stop_writing(&self, channel: u32, write: &mut PendingWrite) {
         self.link.session().leave(WaitFor::Credit(channel), &mut write.key);
+        write.blocked = None;
     }
+}
+
+impl<'a, I: Iterator<Item = &'a [u8]> + Clone> Planned<'_, I> {
+    #[inline(always)]
+    fn commit(&self) -> Commit {
+        let charge = credit::message_charge(self.header.len(), self.entries.len(), &self.totals);
+        Commit { flow: flow_of(self.to), charge, totals: self.totals }
+    }
+
+    #[inline(always)]
+    fn send(
+        &self,
+        outbox: &mut Outbox,
+        worker: &mut Worker,
+        bulk: Bulk,
+        loans: &[Loan<'_>],
+        buffered: Option<Buffered>,
+    ) {
+        let encode = |out: &mut Vec<u8>| {
+            match self.to {
+                Source::Tag(tag) => Record::TagDescriptor { tag, descriptor: &[] }.encode(out),
+                Source::Channel(channel) => {
+                    Record::Message { channel, descriptor: &[] }.encode(out)
+                }
+            }
+            let loans = loans.iter().map(Loan::id);
+            MessageDescriptor::encode(out, bulk, self.entries, loans, self.header, buffered);
+        };
+        match buffered {
+            Some(_) => outbox.send(worker, encode, empty(), 0),
+            None => outbox.send(worker, encode, self.inline.clone(), self.totals.inline),
+        }
+    }
+}
+
+/// Copies the frames to the send buffer, if that is where they go, and says where they lie.
+fn fill<'a>(eagerly: &mut Eagerly<'_>, frames: impl Iterator<Item = &'a [u8]>) -> Option<Buffered> {
+    let Eagerly::Buffered(room) = eagerly else { return None };
+    let mut rest = room.bytes();
+    descriptor::padded(frames, |bytes| rest.put_slice(bytes));
+    Some(room.place())
+}
+
+#[inline(always)]
+fn host_bytes(frame: &Frame) -> Option<&[u8]> {
+    Some(frame.as_host()?)
+}
+
+#[inline(always)]
+fn inline_bytes<'a>((entry, frame): (&Entry, &'a Frame)) -> Option<&'a [u8]> {
+    host_bytes(frame).filter(|_| entry.path == FramePath::Inline)
 }

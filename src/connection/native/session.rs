@@ -1,6 +1,7 @@
 //! The state of a connection to a Rust peer: what its records, and the application's calls, do to its
 //! queues, its credit and its close. All of this runs under the worker's lock.
 
+use std::iter::empty;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -11,12 +12,12 @@ use super::decode::{Assembled, Decoder, keep};
 use super::flow::Flows;
 use super::outbox::Outbox;
 use crate::connection::config::Config;
-use crate::connection::delivery::{Body, Delivery, PendingBulk, TINY};
+use crate::connection::delivery::{Body, Charge, Delivery, PendingBulk, TINY};
 use crate::connection::ending::Ending;
 use crate::connection::inbox::{Inbox, Source, Tags};
 use crate::connection::link::PeerSession;
 use crate::connection::stats::EndpointStats;
-use crate::memory::Message;
+use crate::memory::{Frame, Message};
 use crate::progress::{self, Deferred, Io, WaitKey, WaitQueue, WaitReason, Waitable, shutdown};
 use crate::protocol::descriptor::{INLINE, MessageDescriptor, Totals};
 use crate::protocol::limits::Limits;
@@ -27,6 +28,9 @@ use crate::transfer::{Direction, Route};
 use crate::ucp::{EndpointId, Status, Worker};
 use crate::{Error, Result, error};
 
+/// A longer copy would keep the worker from other threads.
+const COPIED_UNDER_LOCK: usize = 8 << 10;
+
 pub(crate) struct Session {
     outbox: Outbox,
     decoder: Decoder,
@@ -36,6 +40,10 @@ pub(crate) struct Session {
     probers: WaitQueue,
     /// How many tags and messages have arrived.
     arrivals: u64,
+    /// What a receiver last waited for, until something arrives or it gives up.
+    awaited: Option<Source>,
+    /// For how many more transfers the connection counts as shared between bulk data and small messages.
+    shared_for: u8,
     /// Bulk data for the supervisor to decline. It already counts as being received.
     unwanted: Vec<PendingBulk>,
     remote: Option<Remote>,
@@ -101,6 +109,8 @@ impl Session {
             flows: Flows::new(config.limits, their_limits),
             probers: WaitQueue::default(),
             arrivals: 0,
+            awaited: None,
+            shared_for: 0,
             unwanted: Vec::new(),
             remote,
             stats: EndpointStats::default(),
@@ -110,7 +120,7 @@ impl Session {
         }
     }
 
-    /// Sends the record that `encode` appends, if it is this sender's turn and there is credit.
+    /// Has `send` put a record on the wire, if it is this sender's turn and there is credit.
     /// `None` if the sender must wait, which it has then done since `blocked`.
     #[inline(always)]
     pub(super) fn try_commit(
@@ -119,7 +129,7 @@ impl Session {
         Commit { flow, charge, totals }: Commit,
         ahead: usize,
         blocked: &mut Option<Instant>,
-        encode: impl FnOnce(&mut Vec<u8>) -> usize,
+        send: impl FnOnce(&mut Outbox, &mut Worker),
     ) -> Option<Result<()>> {
         match (self.admit(flow, charge, ahead), &mut io.worker) {
             (Err(error), _) => Some(Err(error)),
@@ -129,10 +139,8 @@ impl Session {
                 None
             }
             (Ok(true), Some(worker)) => {
-                self.outbox.send(worker, encode);
-                if totals.has_bulk {
-                    self.close.handle(Event::SendStarted);
-                }
+                send(&mut self.outbox, worker);
+                self.note_message(totals.has_bulk, Event::SendStarted);
                 self.stats.sent.count(&totals);
                 self.stats.lent_bytes += totals.lent as u64;
                 if let Some(since) = blocked.take() {
@@ -141,6 +149,25 @@ impl Session {
                 Some(Ok(()))
             }
         }
+    }
+
+    #[inline(always)]
+    fn note_message(&mut self, has_bulk: bool, event: Event) {
+        if has_bulk {
+            self.close.handle(event);
+        } else if self.close.is_moving_bulk() {
+            self.shared_for = 3;
+        }
+    }
+
+    pub(super) fn flows(&mut self) -> &mut Flows {
+        &mut self.flows
+    }
+
+    /// The mark by which the peer would show that it is polling for our next message, if that goes to
+    /// `source`.
+    pub(super) fn next_mark(&self, source: Source) -> u32 {
+        mark(source, self.stats.sent.host_messages + self.stats.sent.device_messages)
     }
 
     #[inline]
@@ -197,10 +224,12 @@ impl Session {
         match record {
             Record::Tag { tag, payload } if payload.len() <= INLINE => {
                 self.decoder.check(0, 0, payload.len())?;
-                let charge = self.charge(TAGS, credit::charge(payload.len(), 0, false))?;
+                let credit = self.charge(TAGS, credit::charge(payload.len(), 0, false))?;
+                let charge = Charge { credit, eager: 0 };
+                self.note_message(false, Event::Announced);
                 self.stats.received.count(&Totals { payload: payload.len(), ..Totals::default() });
                 if payload.len() <= TINY {
-                    self.arrivals += 1;
+                    (self.arrivals, self.awaited) = (self.arrivals + 1, None);
                     self.tags.open(tag).push_tiny(self.arrivals, charge, payload, later);
                     self.probers.wake_all(later);
                 } else {
@@ -239,6 +268,7 @@ impl Session {
             Record::Blocked { flow } => {
                 self.flows.blocked(flow).into_iter().for_each(|credit| self.outbox.queue(credit))
             }
+            Record::Room { bytes } => self.flows.release_eager(bytes as usize)?,
             Record::End { channel, reason } => {
                 self.note_end(channel, End::TheirSending, reason, later)?
             }
@@ -280,13 +310,15 @@ impl Session {
             return Err(Malformed("a tag has a header or several frames").into());
         }
         self.decoder.check(message.header_len, if is_tag { 0 } else { frames }, totals.payload)?;
-        let charge =
-            self.charge(flow, credit::charge(message.contents.len(), frames, totals.has_bulk))?;
+        let credit =
+            self.charge(flow, credit::message_charge(message.header_len, frames, &totals))?;
+        // A send buffer is its own limit.
+        let eager = if message.buffered.is_none() { credit::eager(&totals) } else { 0 };
+        self.flows.eager_arrived(eager)?;
+        let charge = Charge { credit, eager };
         let body = self.decoder.unpack(&message, is_tag, whole)?;
         self.stats.received.count(&totals);
-        if totals.has_bulk {
-            self.close.handle(Event::Announced);
-        }
+        self.note_message(totals.has_bulk, Event::Announced);
         self.deliver(source, charge, body, later);
         Ok(())
     }
@@ -299,8 +331,8 @@ impl Session {
         self.flows.arrived(flow, charge).map(|()| charge)
     }
 
-    fn deliver(&mut self, source: Source, charge: usize, body: Body, later: &mut Deferred) {
-        self.arrivals += 1;
+    fn deliver(&mut self, source: Source, charge: Charge, body: Body, later: &mut Deferred) {
+        (self.arrivals, self.awaited) = (self.arrivals + 1, None);
         self.enqueue(source, Delivery { order: self.arrivals, charge, body }, Inbox::push, later);
     }
 
@@ -348,7 +380,7 @@ impl Session {
         ahead: usize,
     ) -> Option<Result<Option<Delivery>>> {
         if let Some(mut delivery) = self.inbox(source).and_then(|inbox| inbox.take(ahead)) {
-            self.taken(source, std::mem::take(&mut delivery.charge));
+            self.taken(source, std::mem::replace(&mut delivery.charge, Charge::NONE));
             return Some(Ok(Some(delivery)));
         }
         if let Source::Channel(id) = source
@@ -356,6 +388,12 @@ impl Session {
         {
             return Some(ending.map(|()| None));
         }
+        self.nothing_for(source)
+    }
+
+    #[inline]
+    fn nothing_for<T>(&mut self, source: Source) -> Option<Result<T>> {
+        self.awaited = Some(source);
         self.end().map(Err)
     }
 
@@ -369,11 +407,12 @@ impl Session {
         other: &mut Option<Box<Delivery>>,
     ) -> Option<Result<usize>> {
         let source = Source::Tag(tag);
-        let Some(inbox) = self.tags.get(tag) else { return self.end().map(Err) };
+        let Some(inbox) = self.tags.get(tag) else { return self.nothing_for(source) };
         let Some(&Delivery { charge, ref body, .. }) = inbox.peek(ahead) else {
-            return self.end().map(Err);
+            return self.nothing_for(source);
         };
-        let Some(bytes) = body.bytes().filter(|bytes| bytes.len() <= INLINE.min(into.len())) else {
+        let short = |bytes: &&[u8]| bytes.len() <= COPIED_UNDER_LOCK.min(into.len());
+        let Some(bytes) = body.bytes().filter(short) else {
             return self.next(source, ahead).map(|next| {
                 *other = next?.map(Box::new);
                 Ok(0)
@@ -384,6 +423,18 @@ impl Session {
         inbox.remove(ahead);
         self.taken(source, charge);
         Some(Ok(len))
+    }
+
+    /// The next message's only frame, if that is what it is. A byte stream has one reader.
+    pub(super) fn next_piece(&mut self, channel: u32) -> Option<Bytes> {
+        let (Body::Message(message) | Body::Transient(message)) =
+            &self.channels.inbox(channel)?.peek(0)?.body
+        else {
+            return None;
+        };
+        let [Frame::Host(piece)] = message.frames() else { return None };
+        let piece = piece.clone();
+        self.next(Source::Channel(channel), 0).map(|_| piece)
     }
 
     pub(super) fn probe(&mut self, tag: u64) -> Result<Option<FrameInfo>> {
@@ -403,7 +454,7 @@ impl Session {
     }
 
     #[inline(always)]
-    fn taken(&mut self, source: Source, charge: usize) {
+    fn taken(&mut self, source: Source, charge: Charge) {
         if let Source::Tag(tag) = source {
             self.tags.tidy(tag);
         }
@@ -411,12 +462,12 @@ impl Session {
     }
 
     #[inline]
-    fn credit(&mut self, flow: u32, charge: usize) {
-        if charge > 0
-            && let Some(credit) = self.flows.read(flow, charge)
-            && self.close.may_receive()
-        {
-            self.outbox.queue(credit);
+    fn credit(&mut self, flow: u32, Charge { credit, eager }: Charge) {
+        if credit > 0 && self.close.may_receive() {
+            self.flows.read(flow, credit).into_iter().for_each(|due| self.outbox.queue(due));
+            if eager > 0 {
+                self.flows.eager_read(eager).into_iter().for_each(|due| self.outbox.queue(due));
+            }
         }
     }
 
@@ -438,16 +489,14 @@ impl Session {
         self.flows.open(channel);
         // A new flow is always admitted.
         self.admit(channel, credit::charge(header.len(), 0, false), 0)?;
-        self.outbox.send(worker, |out| {
-            Record::Open { channel, header }.encode(out);
-            0
-        });
+        self.outbox.send(worker, |out| Record::Open { channel, header }.encode(out), empty(), 0);
         Ok(channel)
     }
 
     pub(super) fn accept_channel(&mut self) -> Option<Result<(u32, Message)>> {
         let Some((id, header)) = self.channels.accept() else { return self.end().map(Err) };
-        self.credit(id, credit::charge(header.raw_header().len(), 0, false));
+        let credit = credit::charge(header.raw_header().len(), 0, false);
+        self.credit(id, Charge { credit, eager: 0 });
         Some(Ok((id, header)))
     }
 
@@ -590,6 +639,10 @@ impl PeerSession for Session {
         self.remote.clone()
     }
 
+    fn is_shared(&self) -> bool {
+        self.shared_for > 0
+    }
+
     fn start_receiving(&mut self) -> Result<()> {
         if !self.close.is_unsettled() {
             return Err(self.ending.reason().cloned().unwrap_or_else(|| self.closed_error()));
@@ -599,6 +652,7 @@ impl PeerSession for Session {
     }
 
     fn transferred(&mut self, direction: Direction, _: u64, later: &mut Deferred) {
+        self.shared_for = self.shared_for.saturating_sub(1);
         let sent = direction == Direction::Send;
         self.advance(if sent { Event::SendEnded } else { Event::ReceiveEnded }, later);
     }
@@ -635,6 +689,7 @@ impl Waitable for Session {
     fn left(&mut self, reason: WaitFor, io: &mut Io<'_>) {
         match reason {
             WaitFor::Inbox(source) => {
+                self.awaited = None;
                 self.inbox(source).into_iter().for_each(|inbox| inbox.wake_last(io.later));
                 if let Source::Tag(tag) = source {
                     self.tags.tidy(tag);
@@ -670,6 +725,13 @@ impl progress::Session for Session {
         self.outbox.flush(Some(worker));
     }
 
+    #[inline]
+    fn polled_in_vain(&mut self) {
+        if let Some(source) = self.awaited {
+            self.decoder.beat(mark(source, self.arrivals));
+        }
+    }
+
     fn is_polled(&self) -> bool {
         false
     }
@@ -687,5 +749,14 @@ pub(super) fn flow_of(source: Source) -> u32 {
     match source {
         Source::Tag(_) => TAGS,
         Source::Channel(id) => id,
+    }
+}
+
+/// Names the message that follows `earlier` ones on a connection, if it goes to `source`.
+#[inline]
+fn mark(source: Source, earlier: u64) -> u32 {
+    match source {
+        Source::Tag(tag) => record::mark(TAGS, tag, earlier),
+        Source::Channel(id) => record::mark(id, 0, earlier),
     }
 }

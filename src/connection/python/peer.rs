@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::announce::announce;
 use super::framing::Framing;
 use super::session::{Next, Session, WaitFor};
-use crate::connection::delivery::Delivery;
+use crate::connection::delivery::{Charge, Delivery};
 use crate::connection::inbox::Source;
 use crate::connection::link::{AnyLink, Link};
 use crate::connection::peer::Peer;
@@ -102,9 +102,11 @@ impl PythonPeer {
         });
         let delivery = match next.await? {
             Next::PutBack(delivery) => delivery,
-            Next::Waiting { order, len } => {
-                Delivery { order, charge: 0, body: announce(&self.link, tag, framing, len) }
-            }
+            Next::Waiting { order, len } => Delivery {
+                order,
+                charge: Charge::NONE,
+                body: announce(&self.link, tag, framing, len),
+            },
         };
         Ok(Taken::new(self.link.clone(), Source::Tag(tag), delivery))
     }

@@ -277,6 +277,10 @@ impl PeerSession for Session {
         None
     }
 
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     fn start_receiving(&mut self) -> Result<()> {
         self.receiving += 1;
         Ok(())

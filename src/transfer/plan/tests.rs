@@ -5,7 +5,7 @@ use crate::protocol::descriptor::FramePath::*;
 
 const LOCAL: Capabilities = Capabilities {
     transport: Transport::SharedMemory,
-    version: 2,
+    version: 3,
     reaches_device: true,
     direct: true,
 };
@@ -81,6 +81,27 @@ fn small_frames_travel_in_the_record_or_in_packs() {
 }
 
 #[test]
+fn a_mid_size_message_does_not_wait_for_its_receiver() {
+    const AWAITED: bool = true;
+    for (link, len, awaited, expected) in [
+        (LOCAL, 4 * KIB, !AWAITED, Eager::No),
+        (LOCAL, 8 * KIB, !AWAITED, Eager::Buffered),
+        (LOCAL, 95 * KIB, AWAITED, Eager::Buffered),
+        (LOCAL, 96 * KIB, AWAITED, Eager::No),
+        (QUEUE, 96 * KIB, AWAITED, Eager::Buffered),
+        (LOCAL, MIB - 1, !AWAITED, Eager::Buffered),
+        (LOCAL, MIB, !AWAITED, Eager::No),
+        (TCP, 32 * KIB, !AWAITED, Eager::No),
+        (TCP, 32 * KIB + 1, AWAITED, Eager::InRecord),
+        (TCP, MIB, !AWAITED, Eager::No),
+        (RDMA, 64 * KIB, !AWAITED, Eager::No),
+        (Capabilities { version: 2, ..LOCAL }, 64 * KIB, !AWAITED, Eager::No),
+    ] {
+        assert_eq!(eager(&link, len, || awaited), expected, "{len} B on {link:?}");
+    }
+}
+
+#[test]
 fn host_data_on_one_host_is_copied_directly_unless_it_is_in_crumbs() {
     let table: &[(Capabilities, &[Shape], Option<u8>)] = &[
         // The receiver copies it all, and then each side half.
@@ -90,7 +111,8 @@ fn host_data_on_one_host_is_copied_directly_unless_it_is_in_crumbs() {
         (LOCAL, &[host(4 * KIB); 256], Some(11)),
         (LOCAL, &[host(KIB); 256], None),
         (LOCAL, &[pages(1024, 32 * KIB)], Some(8)),
-        (LOCAL, &[pages(1025, 32 * KIB)], None),
+        (LOCAL, &[pages(100_000, 32 * KIB)], Some(8)),
+        (Capabilities { version: 2, ..LOCAL }, &[pages(1025, 32 * KIB)], None),
         (LOCAL, &[host(MIB), device(MIB)], None),
         (QUEUE, &[host(10 * MIB)], None),
     ];

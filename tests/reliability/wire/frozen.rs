@@ -1,8 +1,8 @@
-//! Samples of wire versions 1 and 2. Every later release must read them, so never change one.
+//! Samples of wire versions 1 to 3. Every later release must read them, so never change one.
 
 use ucx_comm::MemoryKind::{Device, Host};
-use ucx_comm::protocol::credit::charge;
-use ucx_comm::protocol::descriptor::{self, Bulk, Entry, FramePath, MessageDescriptor};
+use ucx_comm::protocol::credit::{self, charge};
+use ucx_comm::protocol::descriptor::{self, Buffered, Bulk, Entry, FramePath, MessageDescriptor};
 use ucx_comm::protocol::direct::{self, Direct};
 use ucx_comm::protocol::hello::{self, Hello, Invitation};
 use ucx_comm::protocol::limits::Limits;
@@ -105,6 +105,24 @@ fn what_version_2_adds() {
 }
 
 #[test]
+fn what_version_3_adds() {
+    assert_eq!(Record::decode(&hex("0f 00001000")), Ok(Record::Room { bytes: 1 << 20 }));
+
+    let sample = hex("00000000 14 1c 08 01000000 01000000 0000000100000000 05000000 40000000 c0");
+    let message = MessageDescriptor::decode(&sample).unwrap();
+    assert_eq!(
+        (message.buffered, message.contents),
+        (Some(Buffered { slot: 5, offset: 64 }), &[0xc0][..])
+    );
+    assert_eq!(credit::message_charge(1, 1, &message.totals), 8_513);
+    assert_eq!(credit::eager(&message.totals), 1 << 16);
+
+    assert_eq!(Limits::default().eager_budget(), 4 << 20);
+    assert_eq!([2, 3].map(|version| direct::most_map_entries(8 << 20, version)), [1024, 4096]);
+    assert_eq!(record::mark(TAGS, 7, 9), 0xd9547459);
+}
+
+#[test]
 fn a_descriptor_with_every_route() {
     let padding = "00".repeat(62);
     let sample = hex(&format!(
@@ -144,7 +162,8 @@ fn a_descriptor_with_every_route() {
 
     let mut written = Vec::new();
     let inline = [&b"hi"[..], b"", b"!"].into_iter();
-    MessageDescriptor::encode(&mut written, bulk, &entries, [note].into_iter(), &[0xc0], inline);
+    MessageDescriptor::encode(&mut written, bulk, &entries, [note].into_iter(), &[0xc0], None);
+    descriptor::padded(inline, |bytes| written.extend(bytes));
     assert_eq!(written, sample);
 }
 

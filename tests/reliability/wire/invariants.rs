@@ -48,7 +48,9 @@ pub fn descriptor(bytes: &[u8]) {
 
     let inline = routed(FramePath::Inline).filter(|entry| entry.len > 0);
     let end = inline.fold(0, |used, entry| descriptor::inline_offset(used) + entry.len);
-    assert_eq!(descriptor.header_len + end, descriptor.contents.len());
+    assert_eq!(end, descriptor.totals.inline);
+    let in_record = if descriptor.buffered.is_some() { 0 } else { end };
+    assert_eq!(descriptor.header_len + in_record, descriptor.contents.len());
 
     let segments = descriptor::segments(descriptor.entries());
     assert_eq!(descriptor.totals.has_bulk, !segments.is_empty());

@@ -51,8 +51,8 @@ proptest! {
 
         let mut bytes = Vec::new();
         let (lent, copied) = (notes.iter().copied(), inline.iter().map(Vec::as_slice));
-        let inline_len = MessageDescriptor::encode(&mut bytes, bulk, &entries, lent, &header, copied);
-        assert!(inline_len <= descriptor::INLINE);
+        MessageDescriptor::encode(&mut bytes, bulk, &entries, lent, &header, None);
+        descriptor::padded(copied, |part| bytes.extend(part));
 
         let descriptor = MessageDescriptor::decode(&bytes).unwrap();
         assert_eq!(descriptor.bulk, bulk);
@@ -130,7 +130,7 @@ proptest! {
     }
 }
 
-fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'_>; 14] {
+fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'_>; 15] {
     let (channel, bytes, flag) = (small, text.as_bytes(), large % 2 == 0);
     [
         Record::Tag { tag: large, payload: bytes },
@@ -147,6 +147,7 @@ fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'
         Record::First { len: small, align: other as u8, bytes },
         Record::More { bytes },
         Record::Batch { records: bytes },
+        Record::Room { bytes: small },
     ]
 }
 
@@ -155,7 +156,7 @@ fn with_paths(frames: Vec<(usize, MemoryKind, bool)>) -> Vec<Entry> {
     let mut packing = Vec::new();
     let entry = |(len, kind, lent)| {
         let path = match (len, kind) {
-            (_, MemoryKind::Host) if lent => FramePath::Lent,
+            (1.., MemoryKind::Host) if lent => FramePath::Lent,
             (0, _) | (..200, MemoryKind::Host) => FramePath::Inline,
             _ if len > 128 * KIB => FramePath::Alone,
             _ if packing.contains(&kind) && len % 4 > 0 => FramePath::Packed,

@@ -59,6 +59,19 @@ fn a_peer_that_overspends_or_overpays_is_caught() {
     assert!(flows.refund(1, 1, 0, &mut Deferred::default()).is_err());
 }
 
+#[test]
+fn eager_messages_have_a_budget_beside_the_window() {
+    let (mut sender, mut receiver) = (flows(), flows());
+    assert!(sender.reserve_eager(WINDOW) && !sender.reserve_eager(1));
+    assert_eq!(sender.spend(0, WINDOW), Ok(()));
+    assert_eq!(receiver.eager_arrived(WINDOW), Ok(()));
+    assert_eq!(receiver.eager_read(249), None);
+    assert_eq!(receiver.eager_read(1), Some(Record::Room { bytes: 250 }));
+    assert_eq!(sender.release_eager(250), Ok(()));
+    assert!(sender.reserve_eager(250) && sender.release_eager(WINDOW + 1).is_err());
+    assert!(receiver.eager_arrived(251).is_err());
+}
+
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
