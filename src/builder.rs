@@ -90,8 +90,8 @@ impl ContextBuilder {
         peer_failure_detection(on: bool) => config.detect_failure;
         /// Whether Rust peers on this host are reached through shared memory. On by default.
         shared_memory(on: bool) => config.shared_memory;
-        /// How many peers at a time get shared memory; the rest use the network. 16 by default.
-        /// Each costs a UCX worker: about 5 MB and 15 descriptors.
+        /// How many peers at a time get shared memory; the rest use the network. 1,024 by default.
+        /// Each costs a UCX worker: under 2 MB, and at most 10 descriptors on a host without a GPU.
         max_shared_memory_peers(count: usize) => config.shared_memory_peers;
         /// Whether the small frames of a message may share one allocation at its receiver, which any
         /// one of them then keeps alive. On by default. Off on either side, each gets its own, at

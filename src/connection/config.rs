@@ -35,7 +35,7 @@ impl Default for Config {
             spin: Duration::from_micros(20),
             detect_failure: true,
             shared_memory: true,
-            shared_memory_peers: 16,
+            shared_memory_peers: 1024,
             packing: true,
             device: 0,
             host_pool: PoolOptions::new(),

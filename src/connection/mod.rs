@@ -13,6 +13,7 @@ mod connect;
 mod delivery;
 mod descriptors;
 mod ending;
+mod host;
 mod inbox;
 mod landing;
 mod link;

@@ -51,7 +51,7 @@ impl Resources {
             Some(options) => DevicePool::new(config.device, options.clone())?.into(),
             None => OnceLock::new(),
         };
-        let network = ucp::Context::new(settings::to_apply(&settings, Scope::Network))?;
+        let network = ucp::Context::new(&settings::to_apply(&settings, Scope::Network))?;
         let shares = config.shared_memory
             && settings::add_shared_memory(&mut settings, network.supports_cuda());
         let poller = Poller::start(&runtime, config.spin);

@@ -3,35 +3,50 @@
 //! A sender that is killed in mid-write blocks a shared-memory queue for good, so no two peers share
 //! a worker.
 
-use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
-use bytes::Buf;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 
 use super::config::Config;
 use super::descriptors;
+use super::host::Host;
 use crate::progress::{Endpoint, Engine, Poller, shutdown};
-use crate::ucp::settings::{self, Scope, Setting};
+use crate::ucp::queue::{Backing, Queue};
+use crate::ucp::settings::{self, Setting};
 use crate::ucp::{self, Destination, Worker};
-use crate::{ErrorKind, Result, error, same_host};
+use crate::{Error, ErrorKind, Result, error, same_host};
 
 /// How many idle turns take about a microsecond. They only read memory.
 const BURST: u32 = 32;
+/// How many workers are made at one time. Each takes a thread, and UCX's global locks.
+const STARTING: usize = 2;
+/// How long a handshake waits for what other handshakes may give back. They may be waiting for it.
+const CONTENTION: Duration = Duration::from_secs(2);
 
 pub(super) struct LocalWorkers {
     settings: Vec<Setting>,
     runtime: Handle,
     poller: Arc<Poller>,
-    /// The first context that was made, kept for later workers.
-    context: Mutex<Option<Arc<ucp::Context>>>,
+    /// A context that is kept for later workers with the same queue.
+    context: Mutex<Option<(Queue, Arc<ucp::Context>)>>,
     slots: Arc<Semaphore>,
-    host: u64,
+    /// Has a receiver for each slot whose handshake may yet give it back.
+    undecided: watch::Sender<()>,
+    starting: Semaphore,
+    host: Host,
     guard_page: u64,
     warned: Once,
+}
+
+/// The right to one worker.
+pub(super) struct Slot {
+    permit: Arc<OwnedSemaphorePermit>,
+    _undecided: watch::Receiver<()>,
 }
 
 impl LocalWorkers {
@@ -49,15 +64,16 @@ impl LocalWorkers {
             poller: poller.clone(),
             context: Mutex::default(),
             slots: Arc::new(Semaphore::new(config.shared_memory_peers.min(Semaphore::MAX_PERMITS))),
-            host: host_id(settings)?,
+            undecided: watch::Sender::default(),
+            starting: Semaphore::new(STARTING),
+            host: Host::current()?,
             guard_page: if direct { same_host::guard_page() as u64 } else { 0 },
             warned: Once::new(),
         }))
     }
 
-    /// See [`Hello::host`](crate::protocol::hello::Hello::host).
-    pub(super) fn host(&self) -> u64 {
-        self.host
+    pub(super) fn host(&self) -> &Host {
+        &self.host
     }
 
     /// See [`Hello::guard_page`](crate::protocol::hello::Hello::guard_page).
@@ -65,15 +81,42 @@ impl LocalWorkers {
         self.guard_page
     }
 
-    /// A running worker for one peer, and its address.
-    pub(super) async fn start(self: &Arc<Self>) -> Result<(LocalWorker, Vec<u8>)> {
-        let slot = self.slots.clone().try_acquire_owned();
-        let slot =
-            slot.map_err(|_| error!(LimitExceeded, "all workers for such peers are in use"))?;
-        descriptors::check_for_worker()?;
-        let workers = self.clone();
+    pub(super) async fn take_slot(&self) -> Result<Slot> {
+        let permit = tokio::select! {
+            biased;
+            permit = self.slots.clone().acquire_owned() => permit.ok(),
+            _ = timeout(CONTENTION, self.undecided.closed()) => None,
+        };
+        let permit = permit.ok_or_else(|| {
+            error!(
+                LimitExceeded,
+                "all workers for such peers are in use; raise `max_shared_memory_peers`"
+            )
+        })?;
+        Ok(Slot { permit: Arc::new(permit), _undecided: self.undecided.subscribe() })
+    }
+
+    /// A running worker for one peer, and its address. `fallback` is what would be tried next.
+    pub(super) async fn start(
+        self: &Arc<Self>,
+        slot: &Slot,
+        queue: Queue,
+        fallback: Option<Backing>,
+    ) -> Result<(LocalWorker, Vec<u8>)> {
+        let _turn = self.starting.acquire().await;
+        if let Queue::Agreed(backing, _) = queue
+            && !backing.has_room(fallback)
+        {
+            return Err(error!(
+                LimitExceeded,
+                "this host is short of System V segments; raise `kernel.shmmni`, or enlarge /dev/shm"
+            ));
+        }
+        let reservation = descriptors::WORKER.reserve(CONTENTION).await?;
+        let (workers, slot) = (self.clone(), slot.permit.clone());
         let starting = self.runtime.spawn_blocking(move || {
-            let mut worker = Worker::new(workers.context()?)?;
+            let _reservation = reservation;
+            let mut worker = Worker::new(workers.context(queue)?)?;
             let address = worker.address().map_err(|status| {
                 status.explain(ErrorKind::Other, "a worker has no address", "")
             })?;
@@ -86,22 +129,24 @@ impl LocalWorkers {
     /// No two workers share a context at one time. UCX puts off the end of an aborted request until
     /// every request of the context has let go of those pages, and then uses the first one's worker,
     /// whether or not that has been destroyed.
-    fn context(&self) -> Result<Arc<ucp::Context>> {
-        let idle =
-            self.context.lock().as_ref().filter(|kept| Arc::strong_count(kept) == 1).cloned();
-        if let Some(context) = idle {
-            return Ok(context);
+    fn context(&self, queue: Queue) -> Result<Arc<ucp::Context>> {
+        if let Some((kept_for, kept)) = &*self.context.lock()
+            && *kept_for == queue
+            && Arc::strong_count(kept) == 1
+        {
+            return Ok(kept.clone());
         }
-        let context = ucp::Context::new(settings::to_apply(&self.settings, Scope::SharedMemory))?;
-        self.context.lock().get_or_insert_with(|| context.clone());
+        let context = ucp::Context::new(&queue.options(&self.settings))?;
+        // The newest is kept: its connection is the likeliest to be a short one.
+        let _older = self.context.lock().replace((queue, context.clone()));
         Ok(context)
     }
 
-    pub(super) fn warn_of_network(&self, cause: &str) {
+    pub(super) fn warn_of_network(&self, cause: &Error) {
         self.warned.call_once(|| {
             tracing::warn!(
-                "a peer on this host is reached through the network, far slower than by shared memory: \
-                 {cause}; check `max_shared_memory_peers` on both sides, and the limit on open files"
+                "a peer on this host is reached through the network, far slower than by shared \
+                 memory: {cause}"
             );
         });
     }
@@ -110,7 +155,7 @@ impl LocalWorkers {
 pub(super) struct LocalWorker {
     engine: Arc<Engine>,
     driver: JoinHandle<()>,
-    _slot: OwnedSemaphorePermit,
+    _slot: Arc<OwnedSemaphorePermit>,
 }
 
 impl LocalWorker {
@@ -130,16 +175,4 @@ impl Drop for LocalWorker {
     fn drop(&mut self) {
         self.engine.stop();
     }
-}
-
-/// Shared memory needs one kernel and user, the same namespaces (it wakes a peer through an abstract
-/// socket), and the same queue geometry, which UCX assumes without checking.
-fn host_id(settings: &[Setting]) -> std::io::Result<u64> {
-    let mut hash = sha1_smol::Sha1::from(std::fs::read("/proc/sys/kernel/random/boot_id")?);
-    for namespace in ["ipc", "net", "pid"] {
-        hash.update(&std::fs::metadata(format!("/proc/self/ns/{namespace}"))?.ino().to_le_bytes());
-    }
-    hash.update(&rustix::process::geteuid().as_raw().to_le_bytes());
-    hash.update(settings::queue_geometry(settings).as_bytes());
-    Ok(hash.digest().bytes().as_slice().get_u64() | 1)
 }

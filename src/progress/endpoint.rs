@@ -2,12 +2,11 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::SetOnce;
 
 use super::Engine;
-use crate::ucp::{Destination, EndpointId, Lane, Request, Status, UcxSocket, Worker};
+use crate::ucp::{Destination, EndpointId, Lane, Request, Status, Worker};
 
 /// Owns an endpoint, and closes it when dropped.
 pub(crate) struct Endpoint {
@@ -65,23 +64,6 @@ impl Endpoint {
     /// The local and the remote address of the socket that made the connection.
     pub(crate) fn addresses(&self) -> Result<(SocketAddr, SocketAddr), Status> {
         self.engine.lock().worker()?.addresses(self.id)
-    }
-
-    /// Has the peer's endpoint fail as soon as this process dies, and this one within `timeout` of
-    /// losing the link to another host. Returns the socket that made the connection.
-    pub(crate) fn watch_link(&self, timeout: Duration) -> Option<UcxSocket> {
-        let (local, peer) = self.addresses().ok()?;
-        let warn = |cause: &std::io::Error| {
-            tracing::warn!("a cut link to {peer} may go unnoticed: cannot set keep-alive: {cause}");
-        };
-        let socket = UcxSocket::at(local, Some(peer)).inspect_err(warn).ok()??;
-        socket.keep_from_children();
-        if local.ip() != peer.ip()
-            && let Err(cause) = socket.keep_alive(timeout)
-        {
-            warn(&cause);
-        }
-        Some(socket)
     }
 }
 

@@ -18,7 +18,7 @@ impl Listener {
     pub(crate) fn bind(engine: &Arc<Engine>, address: SocketAddr) -> Result<Self, Status> {
         let (sender, requests) = async_channel::unbounded();
         let (key, address) = engine.lock().worker()?.listen(address, sender)?;
-        if let Ok(Some(socket)) = UcxSocket::at(address, None) {
+        if let Ok(Some(socket)) = UcxSocket::listening_at(address) {
             socket.keep_from_children();
         }
         Ok(Self { engine: engine.clone(), key, address, requests })

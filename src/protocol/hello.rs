@@ -1,9 +1,11 @@
 //! The handshake, which runs on UCX's stream API.
 
+use std::collections::BTreeMap;
+
 use bytes::{Buf, BufMut};
 
 use super::limits::{LARGEST_HEADER, LARGEST_MESSAGE, Limits, MOST_FRAMES};
-use super::{FileId, Malformed, python, size};
+use super::{FileId, Malformed, python, size, take};
 use crate::{Result, error};
 
 /// The wire versions that this release speaks.
@@ -45,8 +47,11 @@ pub fn read_greeting(mut bytes: &[u8]) -> Result<u64> {
     }
 }
 
+/// Named numbers. A name has at most 255 bytes, and a peer ignores those that it does not know.
+pub type Properties = BTreeMap<String, u64>;
+
 /// What Rust peers tell each other first. Later versions may append fields.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hello {
     pub oldest_version: u16,
     pub newest_version: u16,
@@ -54,11 +59,13 @@ pub struct Hello {
     pub ucx: (u16, u16),
     /// Its UCX can move device memory.
     pub cuda: bool,
-    /// Equal for peers that can share memory; zero if this one will not.
+    /// Zero if it shares no memory. Before version 3, equal for peers that can.
     pub host: u64,
     pub limits: Limits,
     /// From version 2: the address of its guard page, or zero if it makes no direct copies.
     pub guard_page: u64,
+    /// From version 3: where it runs, and its settings on which peers must agree.
+    pub properties: Properties,
 }
 
 impl Hello {
@@ -75,6 +82,14 @@ impl Hello {
         }
         if self.newest_version >= 2 {
             out.put_u64_le(self.guard_page);
+        }
+        if self.newest_version >= 3 {
+            out.put_u16_le(self.properties.len() as u16);
+            for (name, &value) in &self.properties {
+                out.put_u8(name.len() as u8);
+                out.put_slice(name.as_bytes());
+                out.put_u64_le(value);
+            }
         }
         out
     }
@@ -111,9 +126,20 @@ impl Hello {
             channels: limit(LARGEST_MESSAGE)?,
         };
         let guard_page = if newest_version >= 2 { bytes.try_get_u64_le()? } else { 0 };
-        Ok(Self { oldest_version, newest_version, ucx, cuda, host, limits, guard_page })
+        let mut properties = Properties::new();
+        for _ in 0..if newest_version >= 3 { bytes.try_get_u16_le()? } else { 0 } {
+            let len = bytes.try_get_u8()?.into();
+            let name = str::from_utf8(take(&mut bytes, len)?);
+            let name = name.map_err(|_| Malformed("a property's name is not UTF-8"))?;
+            properties.insert(name.to_owned(), bytes.try_get_u64_le()?);
+        }
+        Ok(Self { oldest_version, newest_version, ucx, cuda, host, limits, guard_page, properties })
     }
 }
+
+/// Bits of the one byte that, from version 3, precedes invitations: the kinds of queue on offer.
+pub const OFFERS_SYSV: u8 = 1;
+pub const OFFERS_POSIX: u8 = 2;
 
 /// An offer to move to shared memory. An empty step in its place declines.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

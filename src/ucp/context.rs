@@ -9,6 +9,7 @@ use ucx_sys as sys;
 
 use super::Status;
 use super::process::{quietly, unless_exiting};
+use super::settings::Options;
 use crate::memory::{Keep, Region};
 use crate::{ErrorKind, Result, error};
 
@@ -26,10 +27,10 @@ unsafe impl Send for Context {}
 unsafe impl Sync for Context {}
 
 impl Context {
-    /// `settings` are (name without `UCX_`, value), and override the environment.
-    pub(crate) fn new<'a>(settings: impl Iterator<Item = (&'a str, &'a str)>) -> Result<Arc<Self>> {
+    /// `options` override the environment.
+    pub(crate) fn new(options: &Options) -> Result<Arc<Self>> {
         let api = &super::load()?.api;
-        unless_exiting(|| Self::init(&Config::new(api, settings)?))
+        unless_exiting(|| Self::init(&Config::new(api, options)?))
             .unwrap_or_else(|| Err(error!(Shutdown, "the process is exiting")))
     }
 
@@ -162,10 +163,7 @@ struct Config {
 }
 
 impl Config {
-    fn new<'a>(
-        api: &'static sys::Api,
-        settings: impl Iterator<Item = (&'a str, &'a str)>,
-    ) -> Result<Self> {
+    fn new(api: &'static sys::Api, options: &Options) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: null asks for the default prefix and no file.
         Status::check(unsafe { (api.ucp_config_read)(null(), null(), &mut raw) }).map_err(
@@ -175,9 +173,9 @@ impl Config {
             },
         )?;
         let config = Self { raw, api };
-        for (name, value) in settings {
+        for (name, value) in options {
             let refusal = format!("UCX does not take the option {name:?} = {value:?}");
-            let (Ok(name), Ok(value)) = (CString::new(name), CString::new(value)) else {
+            let (Ok(name), Ok(value)) = (CString::new(&**name), CString::new(&**value)) else {
                 return Err(error!(InvalidInput, "{refusal}; remove the zero byte"));
             };
             // SAFETY: the configuration is live, and UCX copies both strings.

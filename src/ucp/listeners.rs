@@ -171,7 +171,7 @@ impl Listeners {
         listener: &OpenListener,
         connected: &FxHashSet<SocketAddr>,
     ) -> io::Result<()> {
-        let listening = UcxSocket::at(listener.address, None)?;
+        let listening = UcxSocket::listening_at(listener.address)?;
         if let Some(socket) = listening.and_then(|socket| socket.original()) {
             // SAFETY: the descriptor is the live listener's. This waits for an accept that UCX's
             // thread is making, and destroying the listener only complains that the handler has gone.

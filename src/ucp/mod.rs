@@ -3,11 +3,13 @@
 #![allow(unsafe_code)]
 
 mod callbacks;
+mod capacity;
 mod context;
 mod endpoints;
 mod listeners;
 mod payload;
 mod process;
+pub(crate) mod queue;
 mod records;
 mod request;
 mod requests;
@@ -16,6 +18,7 @@ pub(crate) mod settings;
 mod sockets;
 mod worker;
 
+pub(crate) use capacity::has_free_descriptors;
 pub(crate) use context::Context;
 pub(crate) use endpoints::{Destination, EndpointId, Lane};
 pub(crate) use listeners::ConnectionRequest;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::queue::{self, Backing};
 use crate::{Result, error};
 
 /// A UCX option that differs from UCX's default.
@@ -41,6 +42,9 @@ pub enum Scope {
     /// Those with a worker of their own, for a Rust peer on this host.
     SharedMemory,
 }
+
+/// Names without `UCX_`, and their values. Of two for one name, the later counts.
+pub(crate) type Options = Vec<(String, String)>;
 
 const SHARED_MEMORY: [&str; 8] = ["sm", "shm", "mm", "posix", "sysv", "cma", "knem", "xpmem"];
 
@@ -101,28 +105,42 @@ pub(crate) fn choose(
 
 /// Returns false if the user's `TLS` rules shared memory out.
 pub(crate) fn add_shared_memory(settings: &mut Vec<Setting>, cuda: bool) -> bool {
-    let allowed = Allowed::read(settings);
-    let mut transports: Vec<_> = ["posix", "sysv"]
-        .into_iter()
-        .filter(|name| allowed.has(name, &["sm", "shm", "mm"]))
-        .collect();
-    if transports.is_empty() {
+    let (allowed, backings) = (Allowed::read(settings), backings(settings));
+    if backings.is_empty() {
         return false;
     }
-    transports.extend(
-        ["cuda_copy", "cuda_ipc"].into_iter().filter(|name| cuda && allowed.has(name, &["cuda"])),
-    );
-    let transports = transports.join(",");
-    add(settings, "TLS", &transports, SetBy::Library, Scope::SharedMemory);
-    // Without this, failure detection rules shared memory out.
-    for (transport, name) in [("posix", "POSIX_ERROR_HANDLING"), ("sysv", "SYSV_ERROR_HANDLING")] {
-        if transports.contains(transport)
-            && !has(settings, &[name, "MM_ERROR_HANDLING", "ERROR_HANDLING"])
-        {
-            add(settings, name, "y", SetBy::Library, Scope::SharedMemory);
+    let devices = ["cuda_copy", "cuda_ipc"].into_iter();
+    let devices = devices.filter(|name| cuda && allowed.has(name, &["cuda"])).map(String::from);
+    let transports: Vec<_> = backings.iter().map(Backing::to_string).chain(devices).collect();
+    add(settings, "TLS", &transports.join(","), SetBy::Library, Scope::SharedMemory);
+
+    let mut tune = |name: &str, value: &str, unless: &[&str]| {
+        if users_choice(settings, &[&[name], unless].concat()).is_none() {
+            add(settings, name, value, SetBy::Library, Scope::SharedMemory);
         }
+    };
+    // Without this, failure detection rules shared memory out.
+    for backing in backings {
+        let name = format!("{}ERROR_HANDLING", backing.prefix());
+        tune(&name, "y", &["MM_ERROR_HANDLING", "ERROR_HANDLING"]);
+    }
+    // The socket that made the connection reports the peer's death, and the timer takes a descriptor.
+    tune("KEEPALIVE_INTERVAL", "inf", &[]);
+    // These workers never listen or dial, and the RDMA connection manager takes a descriptor.
+    tune("SOCKADDR_TLS_PRIORITY", "tcp", &[]);
+    let (name, length) = queue::DIMENSIONS[0];
+    if queue::users_choice(settings, name).is_none() {
+        let (name, length) = (format!("MM_{name}"), length.to_string());
+        add(settings, &name, &length, SetBy::Library, Scope::SharedMemory);
     }
     true
+}
+
+/// The kinds of queue that the user's `TLS` allows, in order of preference.
+pub(crate) fn backings(settings: &[Setting]) -> Vec<Backing> {
+    let allowed = Allowed::read(settings);
+    let has = |backing: &Backing| allowed.has(&backing.to_string(), &["sm", "shm", "mm"]);
+    Backing::ALL.into_iter().filter(has).collect()
 }
 
 /// Direct copies use the system calls of UCX's `cma` transport, so the user's `TLS` rules on them.
@@ -131,27 +149,27 @@ pub(crate) fn allows_direct_copies(settings: &[Setting]) -> bool {
 }
 
 /// What to set on top of the environment, which UCX reads for itself.
-pub(crate) fn to_apply(settings: &[Setting], scope: Scope) -> impl Iterator<Item = (&str, &str)> {
-    settings
-        .iter()
-        .filter(move |setting| {
-            setting.set_by != SetBy::Environment && [Scope::All, scope].contains(&setting.scope)
-        })
-        .map(|setting| (setting.name.as_str(), setting.value.as_str()))
+pub(crate) fn to_apply(settings: &[Setting], scope: Scope) -> Options {
+    let applied = settings.iter().filter(|setting| {
+        setting.set_by != SetBy::Environment && [Scope::All, scope].contains(&setting.scope)
+    });
+    applied.map(|setting| (setting.name.clone(), setting.value.clone())).collect()
 }
 
-/// The settings on which two processes must agree in order to share a queue.
-pub(crate) fn queue_geometry(settings: &[Setting]) -> String {
-    let shapes = |name: &str| {
-        !name.starts_with("TCP_") && (name.contains("FIFO_") || name.ends_with("SEG_SIZE"))
-    };
-    let mut found: Vec<_> = settings
-        .iter()
-        .filter(|s| shapes(&s.name))
-        .map(|s| format!("{}={}", s.name, s.value))
-        .collect();
-    found.sort();
-    found.join(",")
+/// What anyone but this crate has set, under the first of `names` that is set.
+pub(crate) fn users_choice<'a>(settings: &'a [Setting], names: &[&str]) -> Option<&'a Setting> {
+    names.iter().find_map(|name| {
+        settings.iter().find(|setting| setting.name == *name && setting.set_by != SetBy::Library)
+    })
+}
+
+/// A count or a size as UCX writes them, such as `256`, `64k` or `8MB`.
+pub(crate) fn size(value: &str) -> Option<u64> {
+    let value = value.trim().to_ascii_lowercase();
+    let (digits, unit) = value.split_at(value.bytes().take_while(u8::is_ascii_digit).count());
+    let unit = unit.strip_suffix('b').unwrap_or(unit);
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == unit)?;
+    digits.parse::<u64>().ok()?.checked_mul(1 << (10 * power))
 }
 
 fn add(settings: &mut Vec<Setting>, name: &str, value: &str, set_by: SetBy, scope: Scope) {

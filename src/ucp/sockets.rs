@@ -1,15 +1,29 @@
 //! What UCX leaves unset on the sockets that make connections, without saying which they are.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, eventfd};
 use socket2::{Socket, TcpKeepalive};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 const PROBES: u32 = 3;
+/// How far from a likely descriptor number a new socket is looked for.
+const NEAR: RawFd = 32;
+
+/// The descriptor of the connected socket that was found last.
+static LAST_FOUND: AtomicI32 = AtomicI32::new(0);
+/// The connected sockets that the last search saw, so that one search serves a burst of connections.
+static SEEN: Mutex<BTreeMap<Ends, RawFd>> = Mutex::new(BTreeMap::new());
+
+/// A connected socket's local port, and its peer's address.
+pub(crate) type Ends = (u16, SocketAddr);
 
 /// One of UCX's sockets.
 pub(crate) struct UcxSocket {
@@ -18,12 +32,46 @@ pub(crate) struct UcxSocket {
 }
 
 impl UcxSocket {
-    /// This process's socket at `local`, connected to `peer` or else listening, if there is one: the
-    /// RDMA connection manager uses none.
-    pub(crate) fn at(local: SocketAddr, peer: Option<SocketAddr>) -> io::Result<Option<Self>> {
-        for found in Self::matching(|ours, theirs| ours == local && theirs == peer)? {
+    /// Looks for a new connection's socket where it is likely to be, in constant time: the kernel gives
+    /// out the lowest free number.
+    pub(crate) fn guess(ends: Ends) -> Option<Self> {
+        let next_free = eventfd(0, EventfdFlags::CLOEXEC).ok().map(|probe| probe.as_raw_fd());
+        let centres = next_free.into_iter().chain([LAST_FOUND.load(Ordering::Relaxed)]);
+        let near =
+            centres.flat_map(|at| (0..NEAR).flat_map(move |step| [at - step - 1, at + step]));
+        let seen = SEEN.try_lock().and_then(|seen| seen.get(&ends).copied());
+        seen.into_iter().chain(near).find_map(|original| Self::connected(original, ends)?.ok())
+    }
+
+    /// Looks among all of the process's descriptors, which takes long if there are many. There is no
+    /// socket if the RDMA connection manager made the connection.
+    pub(crate) fn search(ends: Ends) -> io::Result<Option<Self>> {
+        let mut seen = SEEN.lock();
+        if let Some(found) = seen.get(&ends).and_then(|&original| Self::connected(original, ends)) {
+            return found.map(Some);
+        }
+        let ends_of = |raw| {
+            let peer = address(raw, libc::getpeername)?;
+            Some(((address(raw, libc::getsockname)?.port(), peer), raw))
+        };
+        // Of a socket's descriptors, UCX's own is likely to be the lowest, and so is entered last.
+        seen.clear();
+        seen.extend(open_descriptors()?.into_iter().rev().filter_map(ends_of));
+        seen.get(&ends).and_then(|&original| Self::connected(original, ends)).transpose()
+    }
+
+    fn connected(original: RawFd, (port, peer): Ends) -> Option<io::Result<Self>> {
+        let found =
+            Self::open(original, |ours, theirs| ours.port() == port && theirs == Some(peer))?;
+        LAST_FOUND.store(original, Ordering::Relaxed);
+        Some(found)
+    }
+
+    /// This process's socket that listens at `local`, if there is one.
+    pub(crate) fn listening_at(local: SocketAddr) -> io::Result<Option<Self>> {
+        for found in Self::matching(|ours, theirs| ours == local && theirs.is_none())? {
             let found = found?;
-            if peer.is_some() || found.duplicate.is_listener()? {
+            if found.duplicate.is_listener()? {
                 return Ok(Some(found));
             }
         }
@@ -47,33 +95,36 @@ impl UcxSocket {
     fn matching(
         fit: impl Fn(SocketAddr, Option<SocketAddr>) -> bool,
     ) -> io::Result<impl Iterator<Item = io::Result<Self>>> {
-        let descriptors: Vec<RawFd> = std::fs::read_dir("/proc/self/fd")?
-            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-            .collect();
-        let fits = move |raw| {
+        Ok(open_descriptors()?.into_iter().rev().filter_map(move |raw| Self::open(raw, &fit)))
+    }
+
+    /// The descriptor `original`, if it is a socket whose local and peer addresses `fit`.
+    fn open(
+        original: RawFd,
+        fit: impl Fn(SocketAddr, Option<SocketAddr>) -> bool,
+    ) -> Option<io::Result<Self>> {
+        let fits = |raw| {
             let local = address(raw, libc::getsockname);
             local.is_some_and(|local| fit(local, address(raw, libc::getpeername)))
         };
-        Ok(descriptors.into_iter().rev().filter_map(move |original| {
-            // Asked before duplicating, since closing a duplicate of some other file would drop its
-            // locks, and again afterwards, in case the descriptor has been reused meanwhile.
-            if !fits(original) {
-                return None;
+        // Asked before duplicating, since closing a duplicate of some other file would drop its
+        // locks, and again afterwards, in case the descriptor has been reused meanwhile.
+        if !fits(original) {
+            return None;
+        }
+        // SAFETY: duplicating touches no memory, and the duplicate is ours.
+        let duplicate = unsafe {
+            match libc::fcntl(original, libc::F_DUPFD_CLOEXEC, 0) {
+                ..0 => Err(io::Error::last_os_error()),
+                duplicate => Ok(Socket::from_raw_fd(duplicate)),
             }
-            // SAFETY: duplicating touches no memory, and the duplicate is ours.
-            let duplicate = unsafe {
-                match libc::fcntl(original, libc::F_DUPFD_CLOEXEC, 0) {
-                    ..0 => Err(io::Error::last_os_error()),
-                    duplicate => Ok(Socket::from_raw_fd(duplicate)),
-                }
-            };
-            match duplicate {
-                Ok(duplicate) => {
-                    fits(duplicate.as_raw_fd()).then_some(Ok(Self { original, duplicate }))
-                }
-                Err(cause) => (cause.raw_os_error() != Some(libc::EBADF)).then_some(Err(cause)),
+        };
+        match duplicate {
+            Ok(duplicate) => {
+                fits(duplicate.as_raw_fd()).then_some(Ok(Self { original, duplicate }))
             }
-        }))
+            Err(cause) => (cause.raw_os_error() != Some(libc::EBADF)).then_some(Err(cause)),
+        }
     }
 
     /// Has the current runtime watch for the socket to become readable.
@@ -105,7 +156,7 @@ impl UcxSocket {
     /// A program that this process starts would otherwise keep the socket open, and so hide this
     /// process's death from its peer, or keep its port.
     pub(crate) fn keep_from_children(&self) {
-        // SAFETY: this touches no memory, and UCX closes the socket only along with its owner.
+        // SAFETY: this touches no memory, and the number was UCX's socket a moment ago.
         unsafe { libc::fcntl(self.original, libc::F_SETFD, libc::FD_CLOEXEC) };
     }
 
@@ -128,6 +179,11 @@ impl AsRawFd for UcxSocket {
     fn as_raw_fd(&self) -> RawFd {
         self.duplicate.as_raw_fd()
     }
+}
+
+fn open_descriptors() -> io::Result<Vec<RawFd>> {
+    let entries = std::fs::read_dir("/proc/self/fd")?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
 }
 
 type Query = unsafe extern "C" fn(RawFd, *mut libc::sockaddr, *mut libc::socklen_t) -> i32;

@@ -13,6 +13,7 @@ mod chaos;
 mod closing;
 mod common;
 mod consumer;
+mod crowds;
 mod death;
 mod guest;
 mod idle;

@@ -27,6 +27,11 @@ pub fn resident(pid: u32) -> usize {
     status_bytes(pid, "RssAnon:")
 }
 
+/// Bytes in RAM that are not from a program's files, with each shared page counted once overall.
+pub fn footprint(pid: u32) -> usize {
+    ["Pss_Anon:", "Pss_Shmem:"].map(|field| bytes_in(pid, "smaps_rollup", field)).iter().sum()
+}
+
 /// Lets this process map only 256 MiB more than it already has.
 pub fn cap_memory() {
     let limit = Some((status_bytes(process::id(), "VmSize:") + 256 * MIB) as u64);
@@ -34,7 +39,11 @@ pub fn cap_memory() {
 }
 
 fn status_bytes(pid: u32, field: &str) -> usize {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    bytes_in(pid, "status", field)
+}
+
+fn bytes_in(pid: u32, file: &str, field: &str) -> usize {
+    let status = fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
     let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     value.trim_end_matches("kB").trim().parse::<usize>().unwrap() * KIB
 }

@@ -38,13 +38,14 @@ async fn connect_to(resources: &Arc<Resources>, address: SocketAddr) -> Result<C
             "cannot connect to {address}; give the listener's port, not 0"
         ));
     }
-    descriptors::check_for_connection()?;
     // On the context's runtime, which has timers. The set aborts the task if it is dropped.
     let mut task = JoinSet::new();
-    task.spawn_on(
-        establish(resources.clone(), Destination::Listener(address)),
-        resources.runtime(),
-    );
+    let shared = resources.clone();
+    let connecting = async move {
+        let reservation = descriptors::CONNECTION.reserve(shared.config().connect_timeout).await?;
+        establish(shared, Destination::Listener(address), reservation).await
+    };
+    task.spawn_on(connecting, resources.runtime());
     let joined = task.join_next().await.and_then(Result::ok);
     joined.ok_or_else(shutdown)?
 }

@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use tokio::time::{Instant, timeout_at};
 
-use super::network;
 use super::shared_memory::{self, Shared};
 use super::stream::Stream;
+use super::{agreement, network, socket};
 use crate::connection::any::Connection;
 use crate::connection::census::Busy;
+use crate::connection::descriptors::Reservation;
 use crate::connection::link::Link;
 use crate::connection::native::{self, NativePeer, Terms};
 use crate::connection::python::{self, PythonPeer};
@@ -21,13 +22,14 @@ use crate::progress::Endpoint;
 use crate::protocol::hello::{self, Hello};
 use crate::transfer::plan::Capabilities;
 use crate::transfer::{Route, Transports};
-use crate::ucp::{self, Destination, Lane};
+use crate::ucp::{self, Destination, Lane, UcxSocket};
 use crate::{Result, error};
 
 /// Connects, or accepts, within the context's time-out. This runs on the context's runtime.
 pub(super) async fn establish(
     resources: Arc<Resources>,
     to: Destination<'static>,
+    reservation: Reservation,
 ) -> Result<Connection> {
     let (listened, name) = match &to {
         Destination::Listener(address) => (false, address.to_string()),
@@ -38,7 +40,8 @@ pub(super) async fn establish(
         .map_err(|status| network::unreachable(&resources, &name, status))?;
     let (id, busy) = (next_connection_id()?, resources.census().busy());
     let handshake = Handshake { resources: resources.clone(), control, listened, name, id, busy };
-    let connection = handshake.run(Instant::now().checked_add(config.connect_timeout)).await?;
+    let connection =
+        handshake.run(Instant::now().checked_add(config.connect_timeout), reservation).await?;
     let Route { peer_addr: peer, transports, .. } = connection.route();
     tracing::debug!(%peer, %transports, "connected");
     Ok(connection)
@@ -59,17 +62,19 @@ struct Greeted {
     local_addr: SocketAddr,
     peer_addr: SocketAddr,
     lanes: Vec<Lane>,
+    socket: Option<UcxSocket>,
 }
 
 impl Handshake {
     /// This is the one place that asks which kind of peer it is.
-    async fn run(self, deadline: Option<Instant>) -> Result<Connection> {
-        let greeted = self.in_time(deadline, self.greet()).await?;
+    async fn run(self, deadline: Option<Instant>, reservation: Reservation) -> Result<Connection> {
+        let mut greeted = self.in_time(deadline, self.greet()).await?;
+        drop(reservation);
         if !hello::is_rust(greeted.tag) {
             return Ok(self.with_python(greeted));
         }
+        greeted.socket = None;
         let (peer, link, local) = self.in_time(deadline, self.with_rust(greeted)).await?;
-        self.control.watch_link(self.resources.config().dead_peer_timeout);
         let endpoints = Endpoints::new(self.control, local, self.busy);
         self.resources.runtime().spawn(native::supervise(link.clone(), endpoints));
         Ok(Connection::Native(Arc::new(NativePeer::new(link, peer.limits))))
@@ -91,23 +96,26 @@ impl Handshake {
     async fn greet(&self) -> Result<Greeted> {
         let (stream, mut greeting) = (self.stream(), hello::greeting(hello::rust_tag(self.id)));
         let tag = async { hello::read_greeting(&stream.read(hello::GREETING_LEN).await?) };
-        let ask = || {
-            let (local_addr, peer_addr) = self.control.addresses()?;
-            Ok(Greeted { tag: 0, local_addr, peer_addr, lanes: self.control.lanes()? })
-        };
-        let ask = || ask().map_err(|status| stream.unreachable(status));
         if self.listened {
-            let asked = ask()?;
+            let asked = self.ask().await?;
             greeting.resize(hello::GREETING_LEN + hello::GREETING_PADDING, 0);
             let (tag, ()) = tokio::try_join!(biased; tag, stream.write(greeting))?;
             return Ok(Greeted { tag, ..asked });
         }
-        let (tag, asked) = (tag.await?, ask()?);
+        let (tag, asked) = (tag.await?, self.ask().await?);
         stream.write(greeting).await?;
         if hello::is_rust(tag) {
             stream.read(hello::GREETING_PADDING).await?;
         }
         Ok(Greeted { tag, ..asked })
+    }
+
+    async fn ask(&self) -> Result<Greeted> {
+        let unreachable = |status| self.stream().unreachable(status);
+        let (local_addr, peer_addr) = self.control.addresses().map_err(unreachable)?;
+        let lanes = self.control.lanes().map_err(unreachable)?;
+        let socket = socket::adopt(&self.resources, local_addr, peer_addr).await;
+        Ok(Greeted { tag: 0, local_addr, peer_addr, lanes, socket })
     }
 
     fn with_python(self, greeted: Greeted) -> Connection {
@@ -117,7 +125,7 @@ impl Handshake {
         let route = self.route(&greeted, lanes.as_ref().unwrap_or(&greeted.lanes), true);
         let session = python::Session::new(greeted.peer_addr, ours);
         let link = Link::new(self.resources.clone(), &self.control, route, session);
-        let socket = self.control.watch_link(self.resources.config().dead_peer_timeout);
+        let socket = greeted.socket;
         let endpoints = Endpoints::new(self.control, None, self.busy);
         self.resources.runtime().spawn(python::supervise(link.clone(), endpoints, theirs, socket));
         Connection::Python(Arc::new(PythonPeer::new(link, ours, theirs)))
@@ -125,15 +133,19 @@ impl Handshake {
 
     async fn with_rust(&self, greeted: Greeted) -> Result<RustPeer> {
         let (resources, stream) = (&self.resources, self.stream());
-        let peer = self.hello(&stream).await?;
-        let Shared { local, ledger, borrower, remote } = match resources.local_workers() {
-            Some(workers) if peer.host == workers.host() => {
-                shared_memory::negotiate(resources, workers, &stream, &peer).await?
-            }
-            _ => Shared::default(),
-        };
+        let ours = self.hello()?;
+        let peer = self.exchange_hellos(&stream, &ours).await?;
+        let Shared { local, ledger, borrower, remote } =
+            shared_memory::negotiate(resources, &stream, &ours, &peer).await?;
         let data = local.as_ref().map_or(&self.control, |(endpoint, _)| endpoint);
         let lanes = data.lanes().map_err(|status| stream.unreachable(status))?;
+        if peer.newest_version >= 3
+            && let Err(error) =
+                agreement::check_segments(&lanes, &ours.properties, &peer.properties, &self.name)
+        {
+            stream.flush().await;
+            return Err(error);
+        }
         let mut route = self.route(&greeted, &lanes, peer.cuda);
         (route.their_id, route.ledger) = (greeted.tag as u32, ledger);
         route.link.version = peer.newest_version.min(hello::NEWEST_VERSION);
@@ -149,17 +161,24 @@ impl Handshake {
         Ok((peer, link, local))
     }
 
-    async fn hello(&self, stream: &Stream<'_>) -> Result<Hello> {
+    fn hello(&self) -> Result<Hello> {
         let (version, workers) = (ucp::load()?.version, self.resources.local_workers());
-        let ours = Hello {
+        let mut properties = agreement::properties(self.resources.settings());
+        properties.extend(workers.into_iter().flat_map(|workers| workers.host().properties()));
+        Ok(Hello {
             oldest_version: hello::OLDEST_VERSION,
             newest_version: hello::NEWEST_VERSION,
             ucx: (version.major as u16, version.minor as u16),
             cuda: self.resources.network().supports_cuda(),
-            host: workers.map_or(0, |workers| workers.host()),
+            host: workers.map_or(0, |workers| workers.host().hash(self.resources.settings())),
             limits: self.resources.config().limits,
             guard_page: workers.map_or(0, |workers| workers.guard_page()),
-        };
+            properties,
+        })
+    }
+
+    async fn exchange_hellos(&self, stream: &Stream<'_>, ours: &Hello) -> Result<Hello> {
+        let version = ucp::load()?.version;
         let theirs = stream.exchange(&ours.encode()).await?;
         let agreed = Hello::decode(&theirs).and_then(|theirs| match theirs.ucx == ours.ucx {
             true => Ok(theirs),

@@ -7,7 +7,7 @@ use tokio::task::JoinSet;
 
 use super::handshake::establish;
 use crate::connection::any::Connection;
-use crate::connection::descriptors;
+use crate::connection::descriptors::{self, Reservation};
 use crate::connection::resources::Resources;
 use crate::ucp::{ConnectionRequest, Destination};
 use crate::{Result, error};
@@ -29,7 +29,7 @@ pub(crate) async fn admit(
             request = requests.recv() => {
                 let Ok(request) = request else { return };
                 match check_room(&resources, handshakes.len() + accepted.len()) {
-                    Ok(()) => drop(handshakes.spawn(establish(resources.clone(), Destination::Client(request)))),
+                    Ok(reservation) => drop(handshakes.spawn(establish(resources.clone(), Destination::Client(request), reservation))),
                     Err(error) => {
                         tracing::warn!("a client was refused: {error}");
                         let _ = resources.engine().lock().worker().map(|worker| worker.reject(request));
@@ -40,10 +40,10 @@ pub(crate) async fn admit(
     }
 }
 
-fn check_room(resources: &Resources, pending: usize) -> Result<()> {
+fn check_room(resources: &Resources, pending: usize) -> Result<Reservation> {
     if pending >= resources.config().pending_connections {
         let remedy = "accept sooner, or raise `max_pending_connections`";
         return Err(error!(LimitExceeded, "{pending} are waiting already; {remedy}"));
     }
-    descriptors::check_for_connection()
+    descriptors::CONNECTION.try_reserve()
 }

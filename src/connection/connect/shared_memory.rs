@@ -2,13 +2,17 @@
 
 use std::sync::Arc;
 
+use super::agreement;
 use super::stream::Stream;
+use crate::connection::host::Whereabouts;
 use crate::connection::resources::Resources;
 use crate::connection::workers::{LocalWorker, LocalWorkers};
 use crate::progress::Endpoint;
 use crate::protocol::hello::{self, Hello, Invitation};
 use crate::same_host::{Borrower, Ledger, Remote};
-use crate::{Result, error};
+use crate::ucp::queue::{Backing, Queue};
+use crate::ucp::settings;
+use crate::{Error, Result, error};
 
 /// What two processes on one host have agreed to share. The default is nothing.
 #[derive(Default)]
@@ -20,53 +24,130 @@ pub(super) struct Shared {
     pub(super) remote: Option<Remote>,
 }
 
-/// Tries the move. Both sides learn whether both could.
+/// The move, or why the connection stays where it is. Both sides come to the same one.
+type Outcome = Result<Shared, Error>;
+
+/// Tries the move, if the peer is on this host and both sides want it.
 pub(super) async fn negotiate(
     resources: &Resources,
-    workers: &Arc<LocalWorkers>,
     stream: &Stream<'_>,
+    ours: &Hello,
     peer: &Hello,
 ) -> Result<Shared> {
-    let (worker, name) = (workers.start().await, stream.name());
-    let ledger = worker.as_ref().ok().and_then(|_| {
-        let buffer = (peer.newest_version >= 3).then(|| peer.limits.eager_budget());
-        let ledger = resources.lender().open_ledger(resources.config().max_lent, buffer);
-        ledger.inspect_err(|cause| tracing::debug!("cannot lend to {name}: {cause}")).ok()
-    });
-    let invitation = worker.as_ref().map_or(Vec::new(), |(_, address)| {
-        let ledger = ledger.as_ref().map(|ledger| ledger.id());
-        Invitation { process: std::process::id(), ledger, worker: address }.encode()
-    });
-    let theirs = stream.exchange(&invitation).await?;
-    let theirs = (!theirs.is_empty()).then(|| Invitation::decode(&theirs)).transpose()?;
+    let Some(workers) = resources.local_workers().filter(|_| peer.host != 0) else {
+        return Ok(Shared::default());
+    };
+    let negotiation = Negotiation { resources, workers, stream, peer };
+    let outcome = match workers.host().locate(&peer.properties) {
+        _ if peer.newest_version < 3 && peer.host == ours.host => {
+            negotiation.with_stock_queues().await?
+        }
+        Whereabouts::Here => negotiation.with_agreed_queues(ours).await?,
+        Whereabouts::Isolated(cause) => Err(error!(Unsupported, "{cause}")),
+        Whereabouts::Elsewhere => Ok(Shared::default()),
+    };
+    Ok(outcome.inspect_err(|cause| workers.warn_of_network(cause)).unwrap_or_default())
+}
 
-    let local = worker.and_then(|(worker, _)| {
-        let theirs =
-            theirs.ok_or_else(|| error!(LimitExceeded, "the peer has no worker to spare"))?;
-        worker.connect(theirs.worker)
-    });
-    let borrower = theirs
-        .filter(|_| local.is_ok())
-        .and_then(|theirs| Borrower::open(theirs.process, theirs.ledger?).ok());
-    let remote = borrower.as_ref().filter(|_| workers.guard_page() != 0 && peer.guard_page != 0);
-    let remote = remote.and_then(|borrower| {
-        Remote::open(borrower, peer.guard_page as usize)
-            .inspect_err(|cause| tracing::debug!("no direct copies with {name}: {cause}"))
-            .ok()
-    });
-    let answer = (u8::from(local.is_ok()) * hello::REACHED_WORKER)
-        | (u8::from(borrower.is_some()) * hello::OPENED_LEDGER)
-        | (u8::from(remote.is_some()) * hello::REACHED_MEMORY);
-    let theirs = stream.exchange(&[answer]).await?.first().copied().unwrap_or(0);
+struct Negotiation<'a> {
+    resources: &'a Resources,
+    workers: &'a Arc<LocalWorkers>,
+    stream: &'a Stream<'a>,
+    peer: &'a Hello,
+}
 
-    match local {
-        Ok(local) if theirs & hello::REACHED_WORKER != 0 => {
+impl Negotiation<'_> {
+    async fn with_stock_queues(&self) -> Result<Outcome> {
+        let worker = match self.workers.take_slot().await {
+            Ok(slot) => self.workers.start(&slot, Queue::Stock, None).await,
+            Err(cause) => Err(cause),
+        };
+        self.invite(worker).await
+    }
+
+    /// Neither side makes a worker until both have a slot for one.
+    async fn with_agreed_queues(&self, ours: &Hello) -> Result<Outcome> {
+        let ready = match agreement::queue_shape(&ours.properties, &self.peer.properties) {
+            Ok(shape) => self.workers.take_slot().await.map(|slot| (slot, shape)),
+            Err(cause) => Err(cause),
+        };
+        let allowed = settings::backings(self.resources.settings());
+        let offer = allowed.iter().filter(|_| ready.is_ok()).map(|&backing| bit(backing)).sum();
+        let theirs = self.stream.exchange(&[offer]).await?.first().copied().unwrap_or(0);
+        let (slot, shape) = match ready {
+            Ok(ready) => ready,
+            Err(cause) => return Ok(Err(cause)),
+        };
+
+        let mut outcome = Err(match theirs {
+            0 => declined(),
+            _ => error!(
+                Unsupported,
+                "one side's UCX_TLS lacks `sysv`, and the other's `posix`; allow `sm`"
+            ),
+        });
+        let common: Vec<_> = allowed.into_iter().filter(|&ours| theirs & bit(ours) != 0).collect();
+        for (index, &backing) in common.iter().enumerate() {
+            let (queue, fallback) = (Queue::Agreed(backing, shape), common.get(index + 1).copied());
+            outcome = self.invite(self.workers.start(&slot, queue, fallback).await).await?;
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        Ok(outcome)
+    }
+
+    /// Exchanges invitations to each side's worker, and then answers to them.
+    async fn invite(&self, worker: Result<(LocalWorker, Vec<u8>)>) -> Result<Outcome> {
+        let Self { resources, workers, stream, peer } = self;
+        let name = stream.name();
+        let ledger = worker.as_ref().ok().and_then(|_| {
+            let buffer = (peer.newest_version >= 3).then(|| peer.limits.eager_budget());
+            let ledger = resources.lender().open_ledger(resources.config().max_lent, buffer);
+            ledger.inspect_err(|cause| tracing::debug!("cannot lend to {name}: {cause}")).ok()
+        });
+        let invitation = worker.as_ref().map_or(Vec::new(), |(_, address)| {
+            let ledger = ledger.as_ref().map(|ledger| ledger.id());
+            Invitation { process: std::process::id(), ledger, worker: address }.encode()
+        });
+        let theirs = stream.exchange(&invitation).await?;
+        let theirs = (!theirs.is_empty()).then(|| Invitation::decode(&theirs)).transpose()?;
+
+        let local =
+            worker.and_then(|(worker, _)| worker.connect(theirs.ok_or_else(declined)?.worker));
+        let borrower = theirs
+            .filter(|_| local.is_ok())
+            .and_then(|theirs| Borrower::open(theirs.process, theirs.ledger?).ok());
+        let remote =
+            borrower.as_ref().filter(|_| workers.guard_page() != 0 && peer.guard_page != 0);
+        let remote = remote.and_then(|borrower| {
+            Remote::open(borrower, peer.guard_page as usize)
+                .inspect_err(|cause| tracing::debug!("no direct copies with {name}: {cause}"))
+                .ok()
+        });
+        let answer = (u8::from(local.is_ok()) * hello::REACHED_WORKER)
+            | (u8::from(borrower.is_some()) * hello::OPENED_LEDGER)
+            | (u8::from(remote.is_some()) * hello::REACHED_MEMORY);
+        let theirs = stream.exchange(&[answer]).await?.first().copied().unwrap_or(0);
+
+        Ok(local.and_then(|local| {
+            if theirs & hello::REACHED_WORKER == 0 {
+                return Err(declined());
+            }
             let ledger = ledger.filter(|_| theirs & hello::OPENED_LEDGER != 0);
             let remote = remote.filter(|_| ledger.is_some() && theirs & hello::REACHED_MEMORY != 0);
-            return Ok(Shared { local: Some(local), ledger, borrower, remote });
-        }
-        Ok(_) => workers.warn_of_network("the peer cannot attach"),
-        Err(error) => workers.warn_of_network(&error.to_string()),
+            Ok(Shared { local: Some(local), ledger, borrower, remote })
+        }))
     }
-    Ok(Shared::default())
+}
+
+fn bit(backing: Backing) -> u8 {
+    match backing {
+        Backing::SysV => hello::OFFERS_SYSV,
+        Backing::Posix => hello::OFFERS_POSIX,
+    }
+}
+
+fn declined() -> Error {
+    error!(LimitExceeded, "it has declined, and its log says why")
 }

@@ -34,6 +34,7 @@ fn the_handshake() {
         host,
         limits,
         guard_page: 0,
+        properties: Default::default(),
     };
     assert_eq!(Hello::decode(&sample).unwrap(), hello);
     assert_eq!(hello.encode(), sample);

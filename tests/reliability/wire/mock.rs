@@ -80,6 +80,7 @@ impl Mock {
             host: 0,
             limits,
             guard_page: 0,
+            properties: Default::default(),
         };
         self.write(&hello::greeting(u64::from(hello::MAGIC) << 32 | 1));
         self.exchange(&[hello.encode(), b"from the future".to_vec()].concat());

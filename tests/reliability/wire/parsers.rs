@@ -91,7 +91,8 @@ proptest! {
     fn handshakes(tag: u64, cuda: bool, size in 0..MIB, worker in vec(any::<u8>(), 1..50), harm in harm()) {
         assert_eq!(hello::read_greeting(&hello::greeting(tag)).unwrap(), tag);
         let limits = Limits { header_size: size, window: size + 1, ..Limits::default() };
-        let hello = Hello { oldest_version: 1, newest_version: 2, ucx: (1, 21), cuda, host: tag, limits, guard_page: !tag };
+        let properties = [("boot".into(), tag), (String::new(), 0)].into();
+        let hello = Hello { oldest_version: 1, newest_version: 3, ucx: (1, 21), cuda, host: tag, limits, guard_page: !tag, properties };
         assert_eq!(Hello::decode(&hello.encode()).unwrap(), hello);
         let ledger = cuda.then_some(FileId { descriptor: 5, inode: tag });
         let invitation = Invitation { process: 6, ledger, worker: &worker };
