@@ -3,9 +3,9 @@
 use bytes::Bytes;
 
 use crate::Result;
-use crate::memory::{AnyBuffer, Frame, Message};
+use crate::memory::{AnyBuffer, Frame, Frames, Message, collect_small};
 use crate::progress::Job;
-use crate::protocol::descriptor::{Bulk, Segment};
+use crate::protocol::descriptor::{self, Bulk, Segment};
 use crate::protocol::{FrameInfo, MemoryKind};
 
 /// Payloads up to this size are queued without an allocation.
@@ -46,7 +46,8 @@ pub(super) enum Body {
     Message(Message),
     /// A tag or message that is all here, in memory that it must be copied out of: the peer's send
     /// buffer, or a record that the host pool's limit has not counted.
-    Transient(Message),
+    /// With whether each frame should then get an allocation of its own.
+    Transient(Message, bool),
     Unfinished(Box<Unfinished>),
     /// A Python peer's message, whose description is still being received.
     Announcing(Job<Result<Box<Unfinished>>>),
@@ -133,7 +134,7 @@ impl Body {
         match self {
             Self::Tiny { len, bytes } => Some(&bytes[..*len]),
             Self::Bytes(bytes) => Some(bytes),
-            Self::Transient(message) => Some(message.frames().first()?.as_host()?),
+            Self::Transient(message, _) => Some(message.frames().first()?.as_host()?),
             _ => None,
         }
     }
@@ -168,4 +169,18 @@ impl Slot {
             Self::Buffer(buffer) => buffer.into_frame(),
         }
     }
+}
+
+/// Views of the frames that lie in `bytes` as [`descriptor::padded`] puts them.
+#[inline]
+pub(super) fn padded_frames(bytes: &Bytes, lens: impl Iterator<Item = usize>) -> Frames {
+    let mut end = 0;
+    collect_small(lens.map(|len| {
+        if len == 0 {
+            return Frame::default();
+        }
+        let start = descriptor::inline_offset(end);
+        end = start + len;
+        Frame::Host(bytes.slice(start..end))
+    }))
 }

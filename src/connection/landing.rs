@@ -3,14 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::{BufMut, Bytes};
+use bytes::BufMut;
 use smallvec::SmallVec;
 
-use super::delivery::{Landed, PendingBulk, Pool, Slot, Target};
+use super::delivery::{Landed, PendingBulk, Pool, Slot, Target, padded_frames};
 use super::link::AnyLink;
 use super::resources::Resources;
 use crate::Result;
-use crate::memory::{AnyBuffer, Frame, Layout, Message, Region, aligned_buffer, collect_small};
+use crate::memory::{AnyBuffer, Frame, Layout, Message, Region};
 use crate::progress::Job;
 use crate::protocol::descriptor::{self, Segment};
 use crate::protocol::{FrameInfo, MemoryKind};
@@ -120,53 +120,32 @@ pub(super) fn receive_nothing(link: Arc<dyn AnyLink>, pending: PendingBulk) {
     }
 }
 
-/// Copies a [transient](super::delivery::Body::Transient) message to where it would have landed.
-pub(super) fn copy_out(resources: &Resources, message: &Message) -> Result<Message> {
-    let frames = || message.frames().iter().filter_map(|frame| Some(&frame.as_host()?[..]));
-    let small = is_small(frames().map(<[u8]>::len));
-    if !resources.config().packing || message.frames().len() == 1 {
-        let copies = message.frames().iter().map(|frame| copy_frame_out(resources, frame, small));
+/// Copies a [transient](super::delivery::Body::Transient) message to the host pool.
+pub(super) fn copy_out(
+    resources: &Resources,
+    message: &Message,
+    separate: bool,
+) -> Result<Message> {
+    if separate || message.frames().len() == 1 {
+        let copies = message.frames().iter().map(|frame| copy_frame_out(resources, frame));
         return Ok(message.with_only(copies.collect::<Result<_>>()?));
     }
-    let len = descriptor::padded_len(frames().map(<[u8]>::len));
-    let (whole, mut end) = (copy_of(resources, len, small, frames())?, 0);
-    Ok(message.with_only(collect_small(frames().map(|frame| {
-        if frame.is_empty() {
-            return Frame::default();
-        }
-        let start = descriptor::inline_offset(end);
-        end = start + frame.len();
-        Frame::Host(whole.slice(start..end))
-    }))))
-}
-
-/// The same for one frame of a message, which may be `small`.
-pub(super) fn copy_frame_out(resources: &Resources, frame: &Frame, small: bool) -> Result<Frame> {
-    let bytes = frame.as_host().map_or(&[][..], |bytes| bytes);
-    copy_of(resources, bytes.len(), small || bytes.is_empty(), [bytes].into_iter()).map(Frame::Host)
-}
-
-/// Whether frames of these sizes fit in any record, and so are never counted against the pool.
-pub(super) fn is_small(lens: impl Iterator<Item = usize>) -> bool {
-    descriptor::padded_len(lens) <= descriptor::INLINE
-}
-
-/// `frames` take `len` bytes with their padding.
-fn copy_of<'a>(
-    resources: &Resources,
-    len: usize,
-    small: bool,
-    frames: impl Iterator<Item = &'a [u8]>,
-) -> Result<Bytes> {
-    if small {
-        let mut copy = aligned_buffer(len, 0);
-        descriptor::padded(frames, |bytes| copy.extend_from_slice(bytes));
-        return Ok(copy.freeze());
-    }
-    let mut copy = resources.host_pool().alloc(len)?;
+    let frames = message.frames().iter().filter_map(|frame| Some(&frame.as_host()?[..]));
+    let lens = frames.clone().map(<[u8]>::len);
+    let mut copy = resources.host_pool().alloc(descriptor::padded_len(lens.clone()))?;
     let mut rest = &mut copy[..];
     descriptor::padded(frames, |bytes| rest.put_slice(bytes));
-    Ok(copy.freeze())
+    Ok(message.with_only(padded_frames(&copy.freeze(), lens)))
+}
+
+/// The same for one of its frames.
+pub(super) fn copy_frame_out(resources: &Resources, frame: &Frame) -> Result<Frame> {
+    let Some(bytes) = frame.as_host().filter(|bytes| !bytes.is_empty()) else {
+        return Ok(Frame::default());
+    };
+    let mut copy = resources.host_pool().alloc(bytes.len())?;
+    copy.copy_from_slice(bytes);
+    Ok(Frame::Host(copy.freeze()))
 }
 
 pub(super) async fn copy_to_pool(resources: &Resources, slot: Slot, pool: Pool) -> Result<Slot> {

@@ -30,7 +30,7 @@ impl Taken {
 
     /// Waits until the header and the frames' sizes are known.
     pub(super) async fn describe(&mut self) -> Result<()> {
-        let slot = if matches!(self.body, Some(Body::Transient(_))) {
+        let slot = if matches!(self.body, Some(Body::Transient(..))) {
             Slot::Transient
         } else {
             Slot::Frame
@@ -43,7 +43,7 @@ impl Taken {
                 self.body = Some(Body::Unfinished(announced?));
                 return Ok(());
             }
-            Some(Body::Message(message) | Body::Transient(message)) => {
+            Some(Body::Message(message) | Body::Transient(message, _)) => {
                 (message.with_only(Frames::new()), message.frames().to_vec())
             }
             Some(Body::Bytes(bytes)) => (Message::default(), vec![Frame::Host(bytes.clone())]),
@@ -91,8 +91,8 @@ impl Taken {
 
     /// Brings each frame to its target; those past the end of `targets` go to the default.
     pub(crate) async fn land(mut self, targets: Vec<Target>) -> Result<Message> {
-        if let (Some(Body::Transient(message)), []) = (&self.body, &targets[..]) {
-            let copy = landing::copy_out(self.link.resources(), message)?;
+        if let (Some(Body::Transient(message, separate)), []) = (&self.body, &targets[..]) {
+            let copy = landing::copy_out(self.link.resources(), message, *separate)?;
             self.body = None;
             return Ok(copy);
         }
@@ -167,8 +167,7 @@ impl Taken {
             return Err(error);
         }
 
-        let (mut copies, small) =
-            (Vec::new(), landing::is_small(message.infos.iter().map(FrameInfo::len)));
+        let mut copies = Vec::new();
         let unmet =
             targets.into_iter().enumerate().filter(|(_, target)| !matches!(target, Target::Met));
         for (index, target) in unmet {
@@ -176,7 +175,7 @@ impl Taken {
             let copy = match (landing::pool_for(resources, &target, info), target, slot) {
                 (Some(pool), _, Slot::Frame(frame)) if Pool::beside(frame) == pool => continue,
                 (Some(Pool::Host), _, Slot::Transient(frame)) => {
-                    Slot::Frame(landing::copy_frame_out(resources, frame, small)?)
+                    Slot::Frame(landing::copy_frame_out(resources, frame)?)
                 }
                 (Some(pool), ..) => landing::copy_to_pool(resources, slot.clone(), pool).await?,
                 (None, Target::Buffer(buffer), _) => {

@@ -54,6 +54,9 @@ struct State {
     /// Free ranges, by address and as (length, address). None crosses slabs.
     free: BTreeMap<usize, usize>,
     by_size: BTreeSet<(usize, usize)>,
+    /// The block that was freed last, and its size. It is likely to be wanted again as it is, so it
+    /// joins the free ranges only when something else is.
+    recent: Option<(Span, usize)>,
     stats: PoolStats,
 }
 
@@ -73,19 +76,28 @@ impl Arena {
     pub(super) fn alloc(self: &Arc<Self>, len: usize) -> Result<Block> {
         let size = len.max(1).checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
         let mut state = self.state.lock();
+        let span = match state.recent.take_if(|(_, recent)| *recent == size) {
+            Some((span, _)) => Span { len, ..span },
+            None => Span { len, ..self.carve(&mut state, size)? },
+        };
+        state.stats.used += size;
+        state.stats.peak_used = state.stats.peak_used.max(state.stats.used);
+        state.stats.allocations += 1;
+        Ok(Block { arena: self.clone(), span, size })
+    }
+
+    /// Takes the smallest free range that fits.
+    fn carve(&self, state: &mut State, size: usize) -> Result<Span> {
+        state.free_recent();
         let address = match state.by_size.range((size, 0)..).next() {
             Some(&(_, address)) => address,
-            None => self.grow(&mut state, size)?,
+            None => self.grow(state, size)?,
         };
         let found = state.take_free(address);
         if found > size {
             state.put_free(address + size, found - size);
         }
-        state.stats.used += size;
-        state.stats.peak_used = state.stats.peak_used.max(state.stats.used);
-        state.stats.allocations += 1;
-        let span = Span { address, len, ..state.slab_of(address).expect("it was free").span };
-        Ok(Block { arena: self.clone(), span, size })
+        Ok(Span { address, ..state.slab_of(address).expect("it was free").span })
     }
 
     /// Adds a slab of at least `size` bytes, and returns its address.
@@ -146,8 +158,8 @@ impl State {
         self.slabs.range(..=address).next_back().map(|(_, slab)| slab)
     }
 
-    fn give_back(&mut self, mut address: usize, mut len: usize) {
-        self.stats.used -= len;
+    fn free_recent(&mut self) {
+        let Some((Span { mut address, .. }, mut len)) = self.recent.take() else { return };
         let end = address + len;
         if self.free.contains_key(&end) && !self.slabs.contains_key(&end) {
             len += self.take_free(end);
@@ -164,6 +176,7 @@ impl State {
 
     fn release_down_to(&mut self, reserved: usize) {
         while self.stats.reserved > reserved {
+            self.free_recent();
             let unused = self.slabs.iter().find(|&(address, slab)| {
                 self.free.get(address) == Some(&slab.span.len) && self.initial != Some(*address)
             });
@@ -201,7 +214,9 @@ impl From<Block> for Region {
 impl Drop for Block {
     fn drop(&mut self) {
         let mut state = self.arena.state.lock();
-        state.give_back(self.span.address, self.size);
+        state.free_recent();
+        state.recent = Some((self.span, self.size));
+        state.stats.used -= self.size;
         state.release_down_to(self.arena.bounds.release_threshold);
     }
 }

@@ -91,7 +91,7 @@ impl Core {
     }
 
     /// Progresses the worker once, and says if anything happened.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn turn(&mut self) -> bool {
         let Self { worker: Some(worker), sessions, later, .. } = self else { return false };
         let busy = worker.progress(&mut |record| sessions.record(record, later));
@@ -106,7 +106,11 @@ impl Core {
     /// one if a job is due.
     #[inline]
     pub(super) fn burst(&mut self, sharing: usize) -> bool {
-        let turns = if self.jobs.is_empty() { (self.burst / sharing as u32).max(1) } else { 1 };
+        let turns = match sharing {
+            _ if !self.jobs.is_empty() => 1,
+            1 => self.burst,
+            _ => (self.burst / sharing as u32).max(1),
+        };
         let busy = (0..turns).any(|_| self.turn());
         if !busy {
             self.sessions.polled_in_vain();

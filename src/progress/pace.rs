@@ -48,9 +48,7 @@ pub(crate) fn poll_proceed(cx: &mut Context<'_>) -> Poll<()> {
 
 fn look_at_the_clock(cx: &mut Context<'_>) -> Poll<()> {
     let now = Instant::now();
-    if YIELDED_AT.take().is_some_and(|then| now - then >= TASKS_RAN) {
-        LAST_WAIT.set((LAST_WAIT.get().0, WAITS_WITHOUT_SPINNING));
-    }
+    resumed();
     match SLICE_START.get() {
         Some(start) if now - start >= SLICE => {
             yielded();
@@ -64,6 +62,14 @@ fn look_at_the_clock(cx: &mut Context<'_>) -> Poll<()> {
         None => SLICE_START.set(Some(now)),
     }
     Poll::Ready(())
+}
+
+/// Notes that a task is running again, perhaps after a yield.
+#[inline]
+pub(super) fn resumed() {
+    if YIELDED_AT.take().is_some_and(|then| then.elapsed() >= TASKS_RAN) {
+        LAST_WAIT.set((LAST_WAIT.get().0, WAITS_WITHOUT_SPINNING));
+    }
 }
 
 /// Notes a wait on `worker`, and says whether this thread seems to have nothing else to do: no other

@@ -85,7 +85,9 @@ impl<S: Waitable> SessionRef<S> {
         key: &mut WaitKey,
         mut check: impl FnMut(&mut S, &mut Io<'_>, usize) -> Option<T>,
     ) -> Poll<T> {
-        if !key.is_queued() && reason.yields_first() && pace::poll_proceed(cx).is_pending() {
+        if key.is_queued() {
+            pace::resumed();
+        } else if reason.yields_first() && pace::poll_proceed(cx).is_pending() {
             // A task that must yield joins the queue first, so that nobody overtakes it.
             self.within(&mut self.engine.lock(), |session, io, sleepers| {
                 sleep(session, io, sleepers, reason, key, cx.waker());
@@ -106,13 +108,18 @@ impl<S: Waitable> SessionRef<S> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn leave(&self, reason: S::Reason, key: &mut WaitKey) {
         if key.is_queued() {
-            self.within(&mut self.engine.lock(), |session, io, sleepers| {
-                leave(session, io, sleepers, reason, key);
-            });
+            self.leave_queue(reason, key);
         }
+    }
+
+    #[inline(never)]
+    fn leave_queue(&self, reason: S::Reason, key: &mut WaitKey) {
+        self.within(&mut self.engine.lock(), |session, io, sleepers| {
+            leave(session, io, sleepers, reason, key);
+        });
     }
 
     #[inline(always)]
@@ -137,6 +144,7 @@ impl<S> Drop for SessionRef<S> {
     }
 }
 
+#[inline(never)]
 fn sleep<S: Waitable>(
     session: &mut S,
     io: &mut Io<'_>,
@@ -155,6 +163,7 @@ fn sleep<S: Waitable>(
     }
 }
 
+#[inline(never)]
 fn leave<S: Waitable>(
     session: &mut S,
     io: &mut Io<'_>,
@@ -195,7 +204,7 @@ impl<'a, S: Waitable> Waiter<'a, S> {
 }
 
 impl<S: Waitable> Drop for Waiter<'_, S> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.session.leave(self.reason, &mut self.key);
     }

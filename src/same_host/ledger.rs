@@ -22,8 +22,6 @@ use crate::protocol::{FileId, LoanId};
 
 /// Returned loans are looked for at least once in this many.
 const COLLECT_EVERY: usize = 32;
-/// A peer that is polling shows that within this time.
-const HEARTBEAT: Duration = Duration::from_micros(4);
 
 /// The loans made to one peer.
 pub(crate) struct Ledger {
@@ -119,12 +117,12 @@ impl Ledger {
         Some(Room { counters: Some(&self.counters), slot, range })
     }
 
-    /// Whether the peer is polling, right now, for the message that has this `mark`. This takes some
-    /// microseconds if it is not.
-    pub(crate) fn is_awaited(&self, mark: u32) -> bool {
+    /// Whether the peer is polling, right now, for the message that has this `mark`. If it is not,
+    /// finding that out takes all of `patience`.
+    pub(crate) fn is_awaited(&self, mark: u32, patience: Duration) -> bool {
         let Some(heartbeat) = self.counters.heartbeat() else { return false };
         let (first, start) = (heartbeat.load(Ordering::Relaxed), Instant::now());
-        while start.elapsed() < HEARTBEAT {
+        while start.elapsed() < patience {
             let beat = heartbeat.load(Ordering::Relaxed);
             if beat != first && (beat >> 32) as u32 == mark {
                 return true;

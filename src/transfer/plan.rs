@@ -3,6 +3,8 @@
 //! Nothing here does I/O, and every size at which the path changes is here. The tests at the end are
 //! the table of paths.
 
+use std::time::Duration;
+
 use smallvec::SmallVec;
 
 use super::transport::Transport;
@@ -43,8 +45,8 @@ const LONG_TRANSFER: usize = 32 * MIB;
 
 /// From this size a message waits for its receiver: one copy beats two by more than a round trip.
 const SMALLEST_WAITING: usize = MIB;
-/// Up to here UCX's queue carries a message in one piece, which is quicker than the send buffer.
-const LONGEST_QUEUED: usize = 8 * KIB - 256;
+/// A shorter write to a byte stream fits one piece of UCX's queue, and gains nothing by the send buffer.
+const SMALLEST_BUFFERED_WRITE: usize = 8 * KIB;
 
 /// What a link can do.
 #[derive(Clone, Copy, Debug)]
@@ -87,21 +89,32 @@ pub(crate) enum Eager {
     InRecord,
 }
 
-/// Whether to send at once a message that would wait for its receiver, or that UCX's queue would cut
-/// up. Its frames take `len` bytes with their padding. `awaited` says if a receive is being polled
-/// for it right now.
+/// Whether to send at once a message that would otherwise wait for its receiver. Its frames take `len`
+/// bytes with their padding. `awaited` says whether a receive is being polled for it right now, and
+/// may take the given time to find out.
 #[inline]
-pub(crate) fn eager(link: &Capabilities, len: usize, awaited: impl FnOnce() -> bool) -> Eager {
+pub(crate) fn eager(
+    link: &Capabilities,
+    len: usize,
+    awaited: impl FnOnce(Duration) -> bool,
+) -> Eager {
+    // A small part of what copying the message twice would cost.
+    let patience = || Duration::from_micros(2 + (len / (32 * KIB)).min(12) as u64);
     match link.transport {
-        _ if link.version < 3 || len >= SMALLEST_WAITING => Eager::No,
-        Transport::SharedMemory if len <= LONGEST_QUEUED => Eager::No,
-        // That receive takes it in one copy, shared between two cores.
-        Transport::SharedMemory if link.direct && len >= SMALLEST_SPLIT && awaited() => Eager::No,
+        _ if len <= INLINE || len >= SMALLEST_WAITING || link.version < 3 => Eager::No,
+        // That receive takes it in one copy, with no wait worth avoiding.
+        Transport::SharedMemory if link.direct && awaited(patience()) => Eager::No,
         Transport::SharedMemory => Eager::Buffered,
-        Transport::Tcp if len > INLINE => Eager::InRecord,
+        Transport::Tcp => Eager::InRecord,
         // RDMA moves bulk data with no copy at all.
         _ => Eager::No,
     }
+}
+
+/// Whether one message of a byte stream goes through the send buffer. A stream cares for throughput,
+/// and UCX's queue copies twice more.
+pub(crate) fn buffers_write(link: &Capabilities, len: usize) -> bool {
+    link.transport == Transport::SharedMemory && len >= SMALLEST_BUFFERED_WRITE
 }
 
 /// The entries of a message that is sent eagerly.

@@ -127,12 +127,12 @@ fn a_waker_that_panics_stalls_nobody_else() {
 }
 
 /// The largest host buffer whose send does not wait for the receiver.
-const EAGER: usize = 32 * KIB;
+const EAGER: usize = 1024 * KIB - 1;
 
 #[test]
 fn both_sides_send_and_receive_at_once() {
     async fn exchange(endpoint: &Endpoint) {
-        for len in [8_191, 8_192, 8_193, EAGER, EAGER + 1, LARGE] {
+        for len in [8_191, 8_192, 8_193, 32 * KIB, 32 * KIB + 1, EAGER, EAGER + 1, LARGE] {
             let (sent, received) =
                 tokio::join!(endpoint.send(Tag(1), pattern(1, len)), endpoint.recv(Tag(1)));
             sent.unwrap();
@@ -154,7 +154,7 @@ fn sending_first_on_both_sides_completes_up_to_the_eager_limit_and_waits_beyond_
 }
 
 async fn send_first(endpoint: &Endpoint, peer: &Control) {
-    for len in [8_191, 8_192, 8_193, EAGER] {
+    for len in [8_191, 8_192, 8_193, 32 * KIB, 32 * KIB + 1, EAGER] {
         endpoint.send(Tag(1), pattern(1, len)).await.unwrap();
         assert_pattern(endpoint.recv(Tag(1)).await.unwrap().as_host().unwrap(), 1, len);
     }

@@ -65,7 +65,8 @@ fn a_sender_cannot_write_to_the_buffer_of_an_aborted_receive() {
 
 #[test]
 fn a_receiver_does_not_take_what_it_reads_from_an_aborted_send() {
-    local().run(
+    // With no room for an eager message, the receiver reads all of this one by itself.
+    local().configure(|builder| builder.max_unread(32 * KIB)).run(
         async |here| {
             let mut send = pin!(here.endpoint.send(TAG, pattern(1, 64 * KIB)));
             assert!(poll!(&mut send).is_pending());

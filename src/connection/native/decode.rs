@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::{Bytes, BytesMut};
 
 use crate::connection::config::Config;
-use crate::connection::delivery::{Body, PendingBulk, Slot, Unfinished};
+use crate::connection::delivery::{Body, PendingBulk, Slot, Unfinished, padded_frames};
 use crate::memory::{
     Frame, Frames, HOST_ALIGN, Message, aligned_buffer, aligned_copy, collect_small,
 };
@@ -180,21 +180,13 @@ impl Decoder {
             _ => None,
         };
         let inline = inline.ok_or(Malformed("an eager message is not where it should be"))?;
-        let transient = message.buffered.is_some() || self.pool_is_limited;
+        let transient = message.buffered.is_some() || self.pool_is_limited || (separate && !is_tag);
         if is_tag && !transient {
             return Ok(Body::Bytes(inline));
         }
-        let mut end = 0;
-        let frames = collect_small(message.entries().map(|entry| {
-            if entry.len == 0 {
-                return Frame::default();
-            }
-            let start = descriptor::inline_offset(end);
-            end = start + entry.len;
-            Frame::Host(inline.slice(start..end))
-        }));
+        let frames = padded_frames(&inline, message.entries().map(|entry| entry.len));
         let message = Message::from_parts(aligned_copy(header, 0), frames, self.header_depth);
-        Ok(if transient || separate { Body::Transient(message) } else { Body::Message(message) })
+        Ok(if transient { Body::Transient(message, separate) } else { Body::Message(message) })
     }
 
     /// Shows a peer on this host that this side is polling for the message that has this `mark`.

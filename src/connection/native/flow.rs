@@ -67,7 +67,7 @@ impl Flows {
     }
 
     /// Spends the credit for a record. If there is too little, the peer may have to be told.
-    #[inline]
+    #[inline(always)]
     pub(super) fn spend(&mut self, id: u32, charge: usize) -> Result<(), Option<Record<'static>>> {
         let flow = flow!(self, id).ok_or(None)?;
         let crowded = self.total.sent + charge > self.theirs.unread;
@@ -102,7 +102,7 @@ impl Flows {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn arrived(&mut self, id: u32, charge: usize) -> Result<(), Malformed> {
         let flow = flow!(self, id).ok_or(Malformed("data came on an unknown channel"))?;
         let was_empty = flow.account.arrived == 0;
@@ -119,7 +119,7 @@ impl Flows {
     }
 
     /// Notes that a record was received, and returns the credit to send, if it is time to.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(&mut self, id: u32, charge: usize) -> Option<Record<'static>> {
         let Flow { account, urgent, .. } = flow!(self, id)?;
         account.read += charge;

@@ -6,7 +6,7 @@ use std::iter::{empty, once};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::task::{Context, Poll, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use bytes::{BufMut, Bytes};
 use futures::future::Either;
@@ -100,20 +100,18 @@ impl Sender {
                 loan = buffer.shared().and_then(|bytes| self.lend(bytes));
                 loan.is_some()
             });
-            let eagerly = match loan {
-                None => self.eagerly(Source::Tag(tag), bytes.len()),
-                Some(_) => Eagerly::No,
-            };
-            let sent = match (path, loan, eagerly) {
-                (FramePath::Inline, _, Eagerly::No) => self.send_inline(tag, bytes).await,
-                (_, Some(loan), _) => self.send_loan(tag, bytes.len(), loan).await,
-                (_, None, Eagerly::No) => {
-                    let location = buffer.location();
-                    return Box::pin(self.send_buffer(tag, buffer, location, false)).await;
-                }
-                (_, None, eagerly) => {
-                    self.send_eagerly(Source::Tag(tag), &[], once(bytes), eagerly).await
-                }
+            let sent = match (path, loan) {
+                (FramePath::Inline, _) => self.send_inline(tag, bytes).await,
+                (_, Some(loan)) => self.send_loan(tag, bytes.len(), loan).await,
+                (_, None) => match self.eagerly(Source::Tag(tag), bytes.len()) {
+                    Eagerly::No => {
+                        let location = buffer.location();
+                        return Box::pin(self.send_buffer(tag, buffer, location, false)).await;
+                    }
+                    room => {
+                        Box::pin(self.send_eagerly(Source::Tag(tag), &[], once(bytes), room)).await
+                    }
+                },
             };
             pace::proceed().await;
             match sent {
@@ -203,9 +201,10 @@ impl Sender {
         let (entries, totals) =
             plan::message(&self.link.route().link, frames.iter().map(Frame::shape), lend);
         let eagerly = match totals {
-            Totals { has_device: true, .. } | Totals { lent: 1.., .. } => Eagerly::No,
-            Totals { has_bulk: false, inline, .. } => self.eagerly(to, inline),
-            _ => self.eagerly(to, descriptor::padded_len(frames.iter().map(Frame::len))),
+            Totals { has_bulk: true, has_device: false, lent: 0, .. } => {
+                self.eagerly(to, descriptor::padded_len(frames.iter().map(Frame::len)))
+            }
+            _ => Eagerly::No,
         };
         let sent = if let Eagerly::No = eagerly {
             let inline = entries.iter().zip(frames).filter_map(inline_bytes);
@@ -213,7 +212,8 @@ impl Sender {
             let shape = |index: usize| frames[index].shape();
             self.send_planned(planned, loans, shape, |segment| message.layout(segment)).await
         } else {
-            self.send_eagerly(to, header, frames.iter().filter_map(host_bytes), eagerly).await
+            Box::pin(self.send_eagerly(to, header, frames.iter().filter_map(host_bytes), eagerly))
+                .await
         };
         pace::proceed().await;
         sent
@@ -223,7 +223,7 @@ impl Sender {
     #[inline(always)]
     fn eagerly(&self, to: Source, len: usize) -> Eagerly<'_> {
         let route = self.link.route();
-        let room = match plan::eager(&route.link, len, || self.is_awaited(to)) {
+        let room = match plan::eager(&route.link, len, |patience| self.is_awaited(to, patience)) {
             Eager::No => None,
             Eager::Buffered => {
                 route.ledger.as_ref().and_then(|own| own.room(len)).map(Eagerly::Buffered)
@@ -239,14 +239,14 @@ impl Sender {
 
     /// Whether the peer is polling for the next message. Finding that it is not takes a while, so with
     /// a peer that has not been doing so, most messages do not ask.
-    fn is_awaited(&self, to: Source) -> bool {
+    fn is_awaited(&self, to: Source, patience: Duration) -> bool {
         let unawaited = self.unawaited.fetch_add(1, Ordering::Relaxed);
         let ledger = self.link.route().ledger.as_ref();
         let Some(ledger) = ledger.filter(|_| unawaited < 4 || unawaited.is_multiple_of(8)) else {
             return false;
         };
-        let awaited =
-            ledger.is_awaited(self.link.session().with(|session, _| session.next_mark(to)));
+        let mark = self.link.session().with(|session, _| session.next_mark(to));
+        let awaited = ledger.is_awaited(mark, patience);
         if awaited {
             self.unawaited.store(0, Ordering::Relaxed);
         }
@@ -401,7 +401,10 @@ impl Sender {
         let totals = Totals { payload: len, inline: len, ..Totals::default() };
         let planned = Planned { to, header: &[], entries, totals, inline: once(piece) };
         self.check(&planned)?;
-        let mut eagerly = self.eagerly(to, len);
+        let route = self.link.route();
+        let ledger = route.ledger.as_ref().filter(|_| plan::buffers_write(&route.link, len));
+        let mut eagerly =
+            ledger.and_then(|own| own.room(len)).map_or(Eagerly::No, Eagerly::Buffered);
         let (buffered, commit) = (fill(&mut eagerly, once(piece)), planned.commit());
         let (session, reason) = (self.link.session(), WaitFor::Credit(channel));
         ready!(session.poll_wait(cx, reason, WaitMode::Glance, key, |session, io, ahead| {

@@ -170,7 +170,7 @@ impl Session {
         mark(source, self.stats.sent.host_messages + self.stats.sent.device_messages)
     }
 
-    #[inline]
+    #[inline(always)]
     fn admit(&mut self, flow: u32, charge: usize, ahead: usize) -> Result<bool> {
         self.check_open()?;
         if flow != TAGS {
@@ -184,7 +184,7 @@ impl Session {
         Ok(false)
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_open(&self) -> Result<()> {
         match self.ending.reason() {
             Some(failure) => Err(failure.clone()),
@@ -196,7 +196,7 @@ impl Session {
 
 /// The peer's records. These run inside UCX's progress call.
 impl Session {
-    #[inline]
+    #[inline(always)]
     fn assemble(&mut self, sequence: u8, bytes: &[u8], later: &mut Deferred) -> Result<()> {
         match self.decoder.assemble(sequence, bytes)? {
             Assembled::Nothing => Ok(()),
@@ -206,6 +206,7 @@ impl Session {
         }
     }
 
+    #[inline(never)]
     fn act_on_each(&mut self, mut records: &[u8], later: &mut Deferred) -> Result<()> {
         while !records.is_empty() && self.ending.reason().is_none() {
             self.act(Record::decode(record::unbatch(&mut records)?)?, None, later)?;
@@ -253,6 +254,7 @@ impl Session {
         }
     }
 
+    #[inline(never)]
     fn control(&mut self, record: Record<'_>, later: &mut Deferred) -> Result<()> {
         match record {
             Record::Open { channel, header } => {
@@ -296,6 +298,7 @@ impl Session {
         Ok(())
     }
 
+    #[inline(never)]
     fn unpack(
         &mut self,
         source: Source,
@@ -323,7 +326,7 @@ impl Session {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn charge(&mut self, flow: u32, charge: usize) -> Result<usize, Malformed> {
         if !self.close.may_receive() {
             return Err(Malformed("data came after a goodbye"));
@@ -331,6 +334,7 @@ impl Session {
         self.flows.arrived(flow, charge).map(|()| charge)
     }
 
+    #[inline(never)]
     fn deliver(&mut self, source: Source, charge: Charge, body: Body, later: &mut Deferred) {
         (self.arrivals, self.awaited) = (self.arrivals + 1, None);
         self.enqueue(source, Delivery { order: self.arrivals, charge, body }, Inbox::push, later);
@@ -391,7 +395,7 @@ impl Session {
         self.nothing_for(source)
     }
 
-    #[inline]
+    #[inline(always)]
     fn nothing_for<T>(&mut self, source: Source) -> Option<Result<T>> {
         self.awaited = Some(source);
         self.end().map(Err)
@@ -427,7 +431,7 @@ impl Session {
 
     /// The next message's only frame, if that is what it is. A byte stream has one reader.
     pub(super) fn next_piece(&mut self, channel: u32) -> Option<Bytes> {
-        let (Body::Message(message) | Body::Transient(message)) =
+        let (Body::Message(message) | Body::Transient(message, _)) =
             &self.channels.inbox(channel)?.peek(0)?.body
         else {
             return None;
@@ -461,7 +465,7 @@ impl Session {
         self.credit(flow_of(source), charge);
     }
 
-    #[inline]
+    #[inline(always)]
     fn credit(&mut self, flow: u32, Charge { credit, eager }: Charge) {
         if credit > 0 && self.close.may_receive() {
             self.flows.read(flow, credit).into_iter().for_each(|due| self.outbox.queue(due));

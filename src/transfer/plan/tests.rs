@@ -84,11 +84,10 @@ fn small_frames_travel_in_the_record_or_in_packs() {
 fn a_mid_size_message_does_not_wait_for_its_receiver() {
     const AWAITED: bool = true;
     for (link, len, awaited, expected) in [
-        (LOCAL, 4 * KIB, !AWAITED, Eager::No),
-        (LOCAL, 8 * KIB, !AWAITED, Eager::Buffered),
-        (LOCAL, 95 * KIB, AWAITED, Eager::Buffered),
-        (LOCAL, 96 * KIB, AWAITED, Eager::No),
-        (QUEUE, 96 * KIB, AWAITED, Eager::Buffered),
+        (LOCAL, 32 * KIB, !AWAITED, Eager::No),
+        (LOCAL, 32 * KIB + 1, !AWAITED, Eager::Buffered),
+        (LOCAL, 32 * KIB + 1, AWAITED, Eager::No),
+        (QUEUE, 32 * KIB + 1, AWAITED, Eager::Buffered),
         (LOCAL, MIB - 1, !AWAITED, Eager::Buffered),
         (LOCAL, MIB, !AWAITED, Eager::No),
         (TCP, 32 * KIB, !AWAITED, Eager::No),
@@ -97,7 +96,7 @@ fn a_mid_size_message_does_not_wait_for_its_receiver() {
         (RDMA, 64 * KIB, !AWAITED, Eager::No),
         (Capabilities { version: 2, ..LOCAL }, 64 * KIB, !AWAITED, Eager::No),
     ] {
-        assert_eq!(eager(&link, len, || awaited), expected, "{len} B on {link:?}");
+        assert_eq!(eager(&link, len, |_| awaited), expected, "{len} B on {link:?}");
     }
 }
 
