@@ -1,5 +1,6 @@
 //! A context's options.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::connection::Config;
@@ -86,7 +87,7 @@ impl ContextBuilder {
         /// costs a wake-up per message.
         spin(time: Duration) => config.spin;
         /// Whether UCX reports a dead peer. On by default, and free here; switch it off only to
-        /// match a peer that has, since both sides must agree.
+        /// match a peer that has. A listener with it on refuses a client with it off.
         peer_failure_detection(on: bool) => config.detect_failure;
         /// Whether Rust peers on this host are reached through shared memory. On by default.
         shared_memory(on: bool) => config.shared_memory;
@@ -149,11 +150,24 @@ impl ContextBuilder {
     }
 
     /// Sets one of UCX's options, such as `("NET_DEVICES", "mlx5_0:1")`. It overrides this crate's
-    /// tuning, and the environment's `UCX_*` variable overrides it.
+    /// tuning and `ucx.conf`, and the environment's `UCX_*` variable overrides it.
     pub fn ucx_option(mut self, name: impl AsRef<str>, value: impl Into<String>) -> Self {
         let name = name.as_ref();
         self.options.push((name.strip_prefix("UCX_").unwrap_or(name).into(), value.into()));
         self
+    }
+
+    /// The ports on which UCX accepts data over TCP, for a firewall to open in both directions. Each
+    /// process on a host needs one, clients too. Any free port by default; `UCX_TCP_PORT_RANGE` overrides it.
+    pub fn port_range(self, ports: RangeInclusive<u16>) -> Self {
+        self.ucx_option("TCP_PORT_RANGE", format!("{}-{}", ports.start(), ports.end()))
+    }
+
+    /// Confines UCX to one interface or RDMA port, or to several with commas between them, such as
+    /// `"eth0,mlx5_0:1"`. By default a connection has the interface of its own address, and every RDMA
+    /// port. `UCX_NET_DEVICES` overrides it.
+    pub fn interface(self, name: impl Into<String>) -> Self {
+        self.ucx_option("NET_DEVICES", name)
     }
 
     fn check(&self) -> Result<()> {

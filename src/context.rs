@@ -42,6 +42,8 @@ impl Context {
     }
 
     /// Listens on `address`, or on the first of several that can be bound. Port 0 picks a free one.
+    /// Any IPv4 loopback address, such as Debian's 127.0.1.1, stands for 127.0.0.1, in
+    /// [`connect`](Self::connect) too.
     ///
     /// # Errors
     ///
@@ -53,9 +55,12 @@ impl Context {
     /// Cancel-safe: nothing is left listening.
     pub async fn listen(&self, address: impl ToAddress) -> Result<Listener> {
         let (first, others) = resolve(&self.resources, address.for_tokio()).await?;
-        let bind = |address| Listener::bind(&self.resources, address);
-        bind(first)
-            .or_else(|error| others.into_iter().find_map(|address| bind(address).ok()).ok_or(error))
+        let mut outcome = Listener::bind(&self.resources, first).await;
+        for address in others {
+            let Err(error) = outcome else { break };
+            outcome = Listener::bind(&self.resources, address).await.or(Err(error));
+        }
+        outcome
     }
 
     /// Connects to a listener, Rust's or Python's, trying in turn each address that `address`
@@ -146,9 +151,9 @@ impl Context {
         let run = move || {
             let runtime =
                 runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
-            let (resources, driver) = Resources::new(config, settings, runtime.handle().clone())?;
+            let (resources, stopped) = Resources::new(config, settings, runtime.handle().clone())?;
             let _ = sender.send(resources);
-            let _ = runtime.block_on(driver);
+            runtime.block_on(stopped);
             Ok(())
         };
         let thread =
@@ -214,7 +219,8 @@ impl UcxInfo {
         self.cuda
     }
 
-    /// The options that differ from its defaults, but for those in UCX's own configuration files.
+    /// The options that differ from its defaults. Those that follow from a connection's addresses,
+    /// such as its devices, are left out.
     pub fn settings(&self) -> &[Setting] {
         &self.settings
     }

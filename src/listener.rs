@@ -10,10 +10,9 @@ use async_channel::Receiver;
 use futures::Stream;
 use tokio::task::JoinSet;
 
-use crate::connection::{Connection, Resources, admit};
+use crate::connection::{Connection, Resources, admit, bind};
 use crate::progress::{self, shutdown};
-use crate::ucp::Status;
-use crate::{Endpoint, ErrorKind, Result};
+use crate::{Endpoint, Result};
 
 /// Accepts Rust and Python peers alike. It is also a [`Stream`] of them.
 ///
@@ -30,23 +29,11 @@ struct Bound {
 }
 
 impl Listener {
-    pub(crate) fn bind(resources: &Arc<Resources>, address: SocketAddr) -> Result<Self> {
-        let socket = progress::Listener::bind(resources.engine(), address).map_err(|status| {
-            let (kind, remedy) = match status {
-                Status::CANCELED => return shutdown(),
-                Status::BUSY => {
-                    (ErrorKind::AddressInUse, "it is in use, so pick another port, or 0 for any")
-                }
-                _ => (
-                    ErrorKind::InvalidAddress,
-                    "check that the address is this host's, and the limit on open files",
-                ),
-            };
-            status.explain(kind, format_args!("cannot listen on {address}"), remedy)
-        })?;
+    pub(crate) async fn bind(resources: &Arc<Resources>, address: SocketAddr) -> Result<Self> {
+        let socket = bind(resources, address).await?;
         let (accepted, connections) = async_channel::unbounded();
         let mut task = JoinSet::new();
-        task.spawn_on(admit(resources.clone(), socket.requests(), accepted), resources.runtime());
+        task.spawn_on(admit(resources.clone(), &socket, accepted), resources.runtime());
         let bound = Arc::new(Bound { socket, _task: task });
         Ok(Self { bound, connections: Box::pin(connections) })
     }
@@ -60,7 +47,7 @@ impl Listener {
     ///
     /// # Errors
     ///
-    /// Only [`Shutdown`](ErrorKind::Shutdown), once the context's runtime has gone.
+    /// Only [`Shutdown`](crate::ErrorKind::Shutdown), once the context's runtime has gone.
     ///
     /// # Cancel safety
     ///

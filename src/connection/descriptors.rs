@@ -18,7 +18,9 @@ static RESERVED: LazyLock<watch::Sender<usize>> = LazyLock::new(watch::Sender::d
 
 /// UCX's two sockets, our duplicate of one, and one for listing the interfaces.
 pub(super) static CONNECTION: Need = Need::new("another connection", 4, 48);
-/// Workers are given up well before connections are, since they take most of the descriptors.
+/// A worker without which a connection cannot be made. It may dip into the spare ones.
+pub(super) static FIRST_WORKER: Need = Need::new("a worker", 12, 16);
+/// Other workers are given up well before connections are, since they take most of the descriptors.
 pub(super) static WORKER: Need = Need::new("another worker", 12, 128);
 
 pub(super) struct Need {

@@ -12,12 +12,14 @@ mod config;
 mod connect;
 mod delivery;
 mod descriptors;
+mod devices;
 mod ending;
 mod host;
 mod inbox;
 mod landing;
 mod link;
 mod native;
+mod network;
 mod peer;
 mod python;
 mod resources;
@@ -30,8 +32,10 @@ pub use stats::{EndpointStats, Traffic};
 
 pub(crate) use any::Connection;
 pub(crate) use config::Config;
-pub(crate) use connect::{admit, dial, resolve};
+pub(crate) use connect::{admit, bind, dial, resolve};
 pub(crate) use delivery::{Pool, Target};
+#[cfg(feature = "cli")]
+pub(crate) use devices::rdma_ports;
 pub(crate) use native::{NativePeer, PendingWrite};
 pub(crate) use python::{Framing, PythonPeer};
 pub(crate) use resources::Resources;

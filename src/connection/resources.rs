@@ -7,25 +7,20 @@ use tokio::runtime::Handle;
 
 use super::census::Census;
 use super::config::Config;
+use super::network::NetworkWorkers;
 use super::workers::LocalWorkers;
 use crate::memory::{DevicePool, HostPool, PoolOptions, Staging};
-use crate::progress::{Engine, Poller, shutdown};
+use crate::progress::{Poller, shutdown};
 use crate::same_host::Lender;
 use crate::transfer::Route;
-use crate::ucp::settings::{self, Scope, Setting};
-use crate::ucp::{self, Worker};
+use crate::ucp::settings::{self, Setting};
 use crate::{Result, error};
-
-/// An idle turn makes a system call on the network worker, and only reads memory on the others.
-const NETWORK_BURST: u32 = 2;
 
 pub(crate) struct Resources {
     config: Config,
     runtime: Handle,
     settings: Vec<Setting>,
-    /// The context without shared memory, and its one worker, on which every connection starts.
-    network: Arc<ucp::Context>,
-    engine: Arc<Engine>,
+    network: Arc<NetworkWorkers>,
     /// `None` if this context shares memory with no peer.
     local: Option<Arc<LocalWorkers>>,
     host_pool: HostPool,
@@ -39,24 +34,22 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
-    /// Also returns the task that drives the network worker. It ends after these are dropped.
+    /// Also returns a future that ends once these are dropped, and their workers destroyed.
     pub(crate) fn new(
         config: Config,
         mut settings: Vec<Setting>,
         runtime: Handle,
-    ) -> Result<(Arc<Self>, tokio::task::JoinHandle<()>)> {
+    ) -> Result<(Arc<Self>, impl Future<Output = ()>)> {
         let host_pool = HostPool::new(config.host_pool.clone())?;
         let lender = Lender::new(&config.shared_pool)?;
         let device_pool = match &config.device_pool {
             Some(options) => DevicePool::new(config.device, options.clone())?.into(),
             None => OnceLock::new(),
         };
-        let network = ucp::Context::new(&settings::to_apply(&settings, Scope::Network))?;
+        let poller = Poller::start(&runtime, config.spin);
+        let (network, stopped) = NetworkWorkers::new(&settings, &runtime, &poller)?;
         let shares = config.shared_memory
             && settings::add_shared_memory(&mut settings, network.supports_cuda());
-        let poller = Poller::start(&runtime, config.spin);
-        let (engine, driver) =
-            Engine::start(Worker::new(network.clone())?, &poller, NETWORK_BURST)?;
         let resources = Self {
             local: shares
                 .then(|| LocalWorkers::new(&config, &settings, &runtime, &poller).ok())
@@ -67,14 +60,13 @@ impl Resources {
             runtime,
             settings,
             network,
-            engine,
             host_pool,
             lender,
             device_pool,
             other_device_pools: Mutex::default(),
             census: Census::default(),
         };
-        Ok((Arc::new(resources), driver))
+        Ok((Arc::new(resources), stopped))
     }
 
     #[inline]
@@ -90,12 +82,8 @@ impl Resources {
         &self.settings
     }
 
-    pub(crate) fn network(&self) -> &Arc<ucp::Context> {
+    pub(crate) fn network(&self) -> &Arc<NetworkWorkers> {
         &self.network
-    }
-
-    pub(crate) fn engine(&self) -> &Arc<Engine> {
-        &self.engine
     }
 
     pub(super) fn local_workers(&self) -> Option<&Arc<LocalWorkers>> {
@@ -179,11 +167,5 @@ impl Resources {
                 route.transports.host()
             );
         });
-    }
-}
-
-impl Drop for Resources {
-    fn drop(&mut self) {
-        self.engine.stop();
     }
 }

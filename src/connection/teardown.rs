@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::census::Busy;
 use super::link::{AnyLink, Link, PeerSession};
+use super::network::Assignment;
 use super::workers::LocalWorker;
 use crate::error;
 use crate::progress::Endpoint;
@@ -32,6 +33,8 @@ pub(crate) struct Endpoints {
     local: Option<(Endpoint, LocalWorker)>,
     /// The endpoint that made the connection. Its socket reports a killed peer at once.
     control: Endpoint,
+    /// Its place on a network worker.
+    _assignment: Assignment,
     busy: Busy,
 }
 
@@ -39,9 +42,10 @@ impl Endpoints {
     pub(super) fn new(
         control: Endpoint,
         local: Option<(Endpoint, LocalWorker)>,
+        assignment: Assignment,
         busy: Busy,
     ) -> Self {
-        Self { local, control, busy }
+        Self { local, control, _assignment: assignment, busy }
     }
 
     pub(super) fn control(&self) -> &Endpoint {

@@ -22,8 +22,18 @@ impl Endpoint {
         to: Destination<'_>,
         detect: bool,
     ) -> Result<Self, Status> {
+        Self::open_with(engine, |failure| {
+            engine.lock().worker()?.open_endpoint(to, detect, failure)
+        })
+    }
+
+    /// `open` makes an endpoint on `engine`'s worker.
+    pub(super) fn open_with(
+        engine: &Arc<Engine>,
+        open: impl FnOnce(Arc<SetOnce<Status>>) -> Result<EndpointId, Status>,
+    ) -> Result<Self, Status> {
         let failure = Arc::new(SetOnce::new());
-        let id = engine.lock().worker()?.open_endpoint(to, detect, failure.clone())?;
+        let id = open(failure.clone())?;
         Ok(Self { engine: engine.clone(), id, failure })
     }
 

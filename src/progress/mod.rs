@@ -22,7 +22,7 @@ pub(crate) use endpoint::Endpoint;
 pub(crate) use engine::{Engine, WaitMode};
 pub(crate) use hang_up::HeldHangUp;
 pub(crate) use job::Job;
-pub(crate) use listener::Listener;
+pub(crate) use listener::{Listener, Request};
 pub(crate) use poller::Poller;
 pub(crate) use session_ref::{Io, SessionRef, WaitReason, Waitable, Waiter};
 pub(crate) use sessions::Session;

@@ -47,6 +47,32 @@ pub fn read_greeting(mut bytes: &[u8]) -> Result<u64> {
     }
 }
 
+/// What a client says of itself in its connection request, as UCX's client id. The rest of the request
+/// is in a form that depends on these, and UCX misreads it if the listener's differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClientId {
+    /// Its UCX's major and minor version.
+    pub ucx: (u8, u8),
+    /// `UCX_UNIFIED_MODE`.
+    pub unified_mode: bool,
+    /// `UCX_CM_USE_ALL_DEVICES`.
+    pub all_devices: bool,
+}
+
+impl ClientId {
+    pub fn encode(self) -> u64 {
+        let flags = u8::from(self.unified_mode) | u8::from(self.all_devices) << 1;
+        rust_tag(u32::from_le_bytes([flags, self.ucx.1, self.ucx.0, 0]))
+    }
+
+    /// `None` for a Python client, or one from before version 3.
+    pub fn decode(id: u64) -> Option<Self> {
+        let [flags, minor, major, ..] = id.to_le_bytes();
+        let (unified_mode, all_devices) = (flags & 1 != 0, flags & 2 != 0);
+        is_rust(id).then_some(Self { ucx: (major, minor), unified_mode, all_devices })
+    }
+}
+
 /// Named numbers. A name has at most 255 bytes, and a peer ignores those that it does not know.
 pub type Properties = BTreeMap<String, u64>;
 

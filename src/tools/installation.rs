@@ -25,14 +25,17 @@ struct Setting {
     value: String,
     set_by: String,
     scope: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    file: Option<String>,
 }
 
 impl Installation {
     /// The settings that differ from UCX's defaults, with who set each.
     pub fn settings_table(&self) -> Table {
-        let row = |Setting { name, value, set_by, scope }: &Setting| {
+        let row = |Setting { name, value, set_by, scope, file }: &Setting| {
+            let file = file.as_ref().map_or(String::new(), |file| format!(" {file}"));
             let scope = if scope == "all" { String::new() } else { format!(", for {scope}") };
-            (name.clone(), format!("{value} (set by the {set_by}{scope})"))
+            (name.clone(), format!("{value} (set by the {set_by}{file}{scope})"))
         };
         self.settings.iter().map(row).collect()
     }
@@ -55,6 +58,7 @@ impl From<&crate::Setting> for Setting {
     fn from(setting: &crate::Setting) -> Self {
         let set_by = match setting.set_by {
             SetBy::Environment => "environment",
+            SetBy::File => "file",
             SetBy::Application => "application",
             SetBy::Library => "library",
         };
@@ -68,6 +72,7 @@ impl From<&crate::Setting> for Setting {
             value: setting.value.clone(),
             set_by: set_by.into(),
             scope: scope.into(),
+            file: setting.file.as_ref().map(|file| file.display().to_string()),
         }
     }
 }

@@ -3,20 +3,22 @@
 use std::ffi::CString;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
+use std::{io, slice};
 
 use parking_lot::Mutex;
 use ucx_sys as sys;
 
-use super::Status;
 use super::process::{quietly, unless_exiting};
 use super::settings::Options;
+use super::{Complaints, Status};
 use crate::memory::{Keep, Region};
 use crate::{ErrorKind, Result, error};
 
 pub(crate) struct Context {
     raw: sys::ucp_context_h,
     api: &'static sys::Api,
-    cuda: bool,
+    /// A bit for each `ucs_memory_type_t` that it can move.
+    memory_types: u64,
     /// A worker was destroyed with requests unfinished. Unregistering their memory could finish one.
     stranded: Mutex<bool>,
 }
@@ -49,8 +51,10 @@ impl Context {
             ..Default::default()
         };
         let mut raw = null_mut();
-        // SAFETY: the parameters and the configuration are valid for the call.
-        let status = unsafe {
+        let complaints = Complaints::from_now();
+        // SAFETY: the parameters and the configuration are valid for the call. UCX warns of each device
+        // and transport that is allowed but absent, and the caller reports what matters of that.
+        let status = quietly(|| unsafe {
             (api.ucp_init_version)(
                 sys::UCP_API_MAJOR,
                 sys::UCP_API_MINOR,
@@ -58,14 +62,10 @@ impl Context {
                 config.raw,
                 &mut raw,
             )
-        };
+        });
         Status::check(status).map_err(|status| {
-            let devices = std::env::var("UCX_NET_DEVICES").unwrap_or_else(|_| "all".into());
-            let remedy = format!(
-                "check that UCX_NET_DEVICES ({devices:?}) names a device that is up, that UCX_TLS \
-                 allows a network transport such as tcp, and the limit on open files"
-            );
-            status.explain(ErrorKind::UcxUnavailable, "UCX cannot start", &remedy)
+            let cause = complaints.on_this_thread().unwrap_or_default();
+            status.explain(ErrorKind::UcxUnavailable, "UCX cannot start", &cause)
         })?;
         let mut attributes = sys::ucp_context_attr_t {
             field_mask: sys::UCP_ATTR_FIELD_MEMORY_TYPES.into(),
@@ -73,8 +73,8 @@ impl Context {
         };
         // SAFETY: the context is live. On failure no memory type is set.
         unsafe { (api.ucp_context_query)(raw, &mut attributes) };
-        let cuda = attributes.memory_types & (1 << sys::UCS_MEMORY_TYPE_CUDA) != 0;
-        Ok(Arc::new(Self { raw, api, cuda, stranded: Mutex::new(false) }))
+        let memory_types = attributes.memory_types;
+        Ok(Arc::new(Self { raw, api, memory_types, stranded: Mutex::new(false) }))
     }
 
     pub(super) fn raw(&self) -> sys::ucp_context_h {
@@ -91,7 +91,48 @@ impl Context {
 
     /// Whether UCX can be given device memory. If not, it would read it as host memory and crash.
     pub(crate) fn supports_cuda(&self) -> bool {
-        self.cuda
+        self.memory_types & (1 << sys::UCS_MEMORY_TYPE_CUDA) != 0
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn memory_types(&self) -> u64 {
+        self.memory_types
+    }
+
+    /// Whether it has a transport that leaves the host.
+    pub(crate) fn has_network(&self) -> bool {
+        const LOCAL: [&str; 6] = ["self/", "cuda", "gdr_copy/", "rocm", "ze_", "gaudi"];
+        let is_local = |name: &String| LOCAL.iter().any(|start| name.starts_with(start));
+        // If it cannot be asked, connecting will tell.
+        self.transports().map_or(true, |all| !all.iter().all(is_local))
+    }
+
+    /// Each transport with its device, such as `tcp/lo`.
+    pub(crate) fn transports(&self) -> io::Result<Vec<String>> {
+        // UCX has no query for them. It prints a line for each: `# resource 0 : … tcp/lo`.
+        let description = self.describe()?;
+        let resources = description.lines().filter(|line| line.contains(" resource "));
+        Ok(resources.filter_map(|line| Some(line.rsplit_once(' ')?.1.into())).collect())
+    }
+
+    fn describe(&self) -> io::Result<String> {
+        let (mut text, mut len) = (null_mut(), 0);
+        // SAFETY: the context is live, and `text` and `len` outlive the stream. Once that has
+        // closed, they describe an allocation that is ours to read and free.
+        unsafe {
+            let stream = libc::open_memstream(&raw mut text, &raw mut len);
+            if stream.is_null() {
+                return Err(io::Error::last_os_error());
+            }
+            unless_exiting(|| (self.api.ucp_context_print_info)(self.raw, stream));
+            if libc::fclose(stream) != 0 || text.is_null() {
+                return Err(io::Error::last_os_error());
+            }
+            let copy =
+                String::from_utf8_lossy(slice::from_raw_parts(text.cast(), len)).into_owned();
+            libc::free(text.cast());
+            Ok(copy)
+        }
     }
 
     /// Registers `region` until the result is dropped, which must be before the memory is freed.
@@ -165,11 +206,13 @@ struct Config {
 impl Config {
     fn new(api: &'static sys::Api, options: &Options) -> Result<Self> {
         let mut raw = null_mut();
+        let complaints = Complaints::from_now();
         // SAFETY: null asks for the default prefix and no file.
         Status::check(unsafe { (api.ucp_config_read)(null(), null(), &mut raw) }).map_err(
             |status| {
-                let remedy = "correct or unset the UCX_* variable that the log names";
-                status.explain(ErrorKind::UcxUnavailable, "UCX cannot read its settings", remedy)
+                let cause = complaints.on_this_thread().unwrap_or("its log names one".into());
+                let remedy = format!("{cause}; correct that, in the environment or in ucx.conf");
+                status.explain(ErrorKind::UcxUnavailable, "UCX cannot read its settings", &remedy)
             },
         )?;
         let config = Self { raw, api };

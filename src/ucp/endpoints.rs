@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
 use slab::Slab;
 use socket2::SockAddr;
 use tokio::sync::SetOnce;
@@ -29,7 +28,6 @@ impl EndpointId {
 
 pub(crate) enum Destination<'a> {
     Listener(SocketAddr),
-    Client(ConnectionRequest),
     /// A worker's address, from a trusted peer: UCX parses it without a length.
     Worker(&'a [u8]),
 }
@@ -89,46 +87,59 @@ impl Endpoints {
     pub(super) fn open(
         &mut self,
         to: Destination<'_>,
-        listeners: &mut Listeners,
         detect: bool,
         failure: Arc<SetOnce<Status>>,
     ) -> Result<EndpointId, Status> {
-        let mut fields =
-            sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER;
-        let mut params = sys::ucp_ep_params_t {
-            err_mode: if detect {
-                sys::UCP_ERR_HANDLING_MODE_PEER
-            } else {
-                sys::UCP_ERR_HANDLING_MODE_NONE
-            },
-            // Needed in either mode: UCX aborts on an error that nobody handles.
-            err_handler: sys::ucp_err_handler_t {
-                cb: Some(callbacks::failed),
-                arg: self.notes.as_ptr().cast(),
-            },
-            ..Default::default()
-        };
+        let (mut fields, mut params) =
+            (sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE, with_mode(detect));
         let socket;
         match to {
             Destination::Listener(address) => {
                 socket = SockAddr::from(address);
                 fields |= sys::UCP_EP_PARAM_FIELD_SOCK_ADDR | sys::UCP_EP_PARAM_FIELD_FLAGS;
                 params.sockaddr = super::lend_address(&socket);
-                params.flags = sys::UCP_EP_PARAMS_FLAGS_CLIENT_SERVER;
-            }
-            Destination::Client(pending) => {
-                fields |= sys::UCP_EP_PARAM_FIELD_CONN_REQUEST;
-                params.conn_request = listeners.take_request(pending).ok_or(Status::CANCELED)?;
+                params.flags = sys::UCP_EP_PARAMS_FLAGS_CLIENT_SERVER
+                    | sys::UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID;
             }
             Destination::Worker(address) => {
                 fields |= sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
                 params.address = address.as_ptr().cast();
             }
         }
-        params.field_mask = fields.into();
+        // SAFETY: what the parameters point at lives through the call.
+        unsafe { self.create(fields, params, failure) }
+    }
+
+    /// With `detect`, a client that does not detect failure is refused. Without, it has its way.
+    pub(super) fn accept(
+        &mut self,
+        listeners: &mut Listeners,
+        request: &ConnectionRequest,
+        detect: bool,
+        failure: Arc<SetOnce<Status>>,
+    ) -> Result<EndpointId, Status> {
+        let conn_request = listeners.hand_over(request, &failure).ok_or(Status::CANCELED)?;
+        let mode = if detect { sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE } else { 0 };
+        let params = sys::ucp_ep_params_t { conn_request, ..with_mode(detect) };
+        // SAFETY: the request is used once, and its listener lives while `listeners` is borrowed.
+        unsafe { self.create(sys::UCP_EP_PARAM_FIELD_CONN_REQUEST | mode, params, failure) }
+    }
+
+    /// # Safety
+    ///
+    /// The `fields` of `params` are valid.
+    unsafe fn create(
+        &mut self,
+        fields: sys::ucp_ep_params_field,
+        mut params: sys::ucp_ep_params_t,
+        failure: Arc<SetOnce<Status>>,
+    ) -> Result<EndpointId, Status> {
+        // Needed in either mode: UCX aborts on an error that nobody handles.
+        params.err_handler =
+            sys::ucp_err_handler_t { cb: Some(callbacks::failed), arg: self.notes.as_ptr().cast() };
+        params.field_mask = (fields | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER).into();
         let mut raw = null_mut();
-        // SAFETY: what the parameters point at lives through the call, a connection request is
-        // used once and while its listener lives, and the notes outlive the worker.
+        // SAFETY: the caller's promise, and the notes outlive the worker.
         Status::check(unsafe { (self.api.ucp_ep_create)(self.worker, &params, &mut raw) })?;
         self.made += 1;
         let id = EndpointId { key: self.open.vacant_key(), serial: self.made };
@@ -174,17 +185,11 @@ impl Endpoints {
     /// The local and the remote address of the socket that made the connection.
     pub(super) fn addresses(&self, id: EndpointId) -> Result<(SocketAddr, SocketAddr), Status> {
         let fields = sys::UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR | sys::UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR;
-        let found = self.query(id, fields, Default::default())?;
+        // UCX complains of a socket that is not connected.
+        let found = super::process::quietly(|| self.query(id, fields, Default::default()))?;
         super::read_address(found.local_sockaddr)
             .zip(super::read_address(found.remote_sockaddr))
             .ok_or(Status(sys::UCS_ERR_INVALID_ADDR))
-    }
-
-    /// The other end of each socket that has made an endpoint which is still connected.
-    pub(super) fn peer_addresses(&self) -> FxHashSet<SocketAddr> {
-        let peer = |open: &OpenEndpoint| Some(self.addresses(open.id).ok()?.1);
-        // UCX complains of a socket whose peer has just gone.
-        super::process::quietly(|| self.iter().filter_map(peer).collect())
     }
 
     fn query(
@@ -201,4 +206,10 @@ impl Endpoints {
         Status::check(unsafe { (self.api.ucp_ep_query)(endpoint.raw, &mut attributes) })?;
         Ok(attributes)
     }
+}
+
+fn with_mode(detect: bool) -> sys::ucp_ep_params_t {
+    let err_mode =
+        if detect { sys::UCP_ERR_HANDLING_MODE_PEER } else { sys::UCP_ERR_HANDLING_MODE_NONE };
+    sys::ucp_ep_params_t { err_mode, ..Default::default() }
 }

@@ -1,13 +1,14 @@
 //! A worker's listeners.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
 use std::ptr::{NonNull, null_mut};
+use std::sync::{Arc, Weak};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slab::Slab;
 use socket2::SockAddr;
+use tokio::sync::SetOnce;
 use ucx_sys as sys;
 
 use super::Status;
@@ -17,15 +18,28 @@ use super::sockets::UcxSocket;
 /// The right to accept or reject one connection request, for as long as its listener lives.
 pub(crate) struct ConnectionRequest {
     listener: usize,
-    /// Tells its listener from a later one with the same key.
+    /// No other request of the worker has it.
     serial: u64,
+    client: SocketAddr,
+    client_id: u64,
+}
+
+impl ConnectionRequest {
+    pub(crate) fn client(&self) -> SocketAddr {
+        self.client
+    }
+
+    pub(crate) fn client_id(&self) -> u64 {
+        self.client_id
+    }
 }
 
 struct OpenListener {
     raw: sys::ucp_listener_h,
-    serial: u64,
     _token: Token,
-    waiting: VecDeque<sys::ucp_conn_request_h>,
+    waiting: FxHashMap<u64, sys::ucp_conn_request_h>,
+    /// The clients that have become endpoints, on any worker, each with its endpoint's failure.
+    accepted: Vec<(SocketAddr, Weak<SetOnce<Status>>)>,
     requests: async_channel::Sender<ConnectionRequest>,
     address: SocketAddr,
     /// The inodes of the connections that an earlier listener left on the port.
@@ -40,7 +54,7 @@ pub(super) struct Listeners {
     api: &'static sys::Api,
     notes: NonNull<Notes>,
     open: Slab<OpenListener>,
-    made: u64,
+    requests_noted: u64,
 }
 
 impl Listeners {
@@ -52,7 +66,7 @@ impl Listeners {
         worker: sys::ucp_worker_h,
         notes: NonNull<Notes>,
     ) -> Self {
-        Self { worker, api, notes, open: Slab::new(), made: 0 }
+        Self { worker, api, notes, open: Slab::new(), requests_noted: 0 }
     }
 
     pub(super) fn open(
@@ -89,12 +103,11 @@ impl Listeners {
             Ok(())
         })?;
         let address = super::read_address(bound.sockaddr).unwrap_or(address);
-        self.made += 1;
         self.open.insert(OpenListener {
             raw,
-            serial: self.made,
             _token: token,
-            waiting: VecDeque::new(),
+            waiting: FxHashMap::default(),
+            accepted: Vec::new(),
             requests,
             address,
             inherited,
@@ -109,48 +122,67 @@ impl Listeners {
         key: usize,
         raw: sys::ucp_conn_request_h,
     ) -> Option<(async_channel::Sender<ConnectionRequest>, ConnectionRequest)> {
+        let mut attributes = sys::ucp_conn_request_attr_t {
+            field_mask: (sys::UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR
+                | sys::UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID)
+                .into(),
+            ..Default::default()
+        };
+        // SAFETY: the request is live. A failed query leaves the address empty.
+        unsafe { (self.api.ucp_conn_request_query)(raw, &mut attributes) };
         let listener = &mut self.open[key];
-        listener.waiting.push_back(raw);
-        let request = ConnectionRequest { listener: key, serial: listener.serial };
-        if listener.dropped {
-            self.reject(request);
+        let Some(client) =
+            super::read_address(attributes.client_address).filter(|_| !listener.dropped)
+        else {
+            // SAFETY: the listener is live, and the request is used once.
+            unsafe { (self.api.ucp_listener_reject)(listener.raw, raw) };
             return None;
-        }
+        };
+        self.requests_noted += 1;
+        listener.waiting.insert(self.requests_noted, raw);
+        let (serial, client_id) = (self.requests_noted, attributes.client_id);
+        let request = ConnectionRequest { listener: key, serial, client, client_id };
         Some((listener.requests.clone(), request))
     }
 
-    /// UCX's handle, which must be used once, before the listener is closed.
-    pub(super) fn take_request(
+    /// UCX's handle, which must be used once, before the listener is closed. The client's socket is
+    /// left alone from now until `failure` is set or dropped.
+    pub(super) fn hand_over(
         &mut self,
-        request: ConnectionRequest,
+        request: &ConnectionRequest,
+        failure: &Arc<SetOnce<Status>>,
     ) -> Option<sys::ucp_conn_request_h> {
-        let listener = self.open.get_mut(request.listener);
-        listener.filter(|listener| listener.serial == request.serial)?.waiting.pop_front()
+        let OpenListener { waiting, accepted, .. } = self.open.get_mut(request.listener)?;
+        let raw = waiting.remove(&request.serial)?;
+        if accepted.len() == accepted.capacity() {
+            accepted.retain(|(_, failure)| is_live(failure));
+            accepted.reserve(accepted.len());
+        }
+        accepted.push((request.client, Arc::downgrade(failure)));
+        Some(raw)
     }
 
-    pub(super) fn reject(&mut self, request: ConnectionRequest) {
-        let key = request.listener;
-        if let Some(raw) = self.take_request(request) {
-            // SAFETY: the listener is live, and the request is used once.
-            unsafe { (self.api.ucp_listener_reject)(self.open[key].raw, raw) };
-        }
+    /// Returns false if the request had been answered already.
+    pub(super) fn reject(&mut self, request: &ConnectionRequest) -> bool {
+        let Some(listener) = self.open.get_mut(request.listener) else { return false };
+        let Some(raw) = listener.waiting.remove(&request.serial) else { return false };
+        // SAFETY: the listener is live, and the request is used once.
+        unsafe { (self.api.ucp_listener_reject)(listener.raw, raw) };
+        true
     }
 
     pub(super) fn keys(&self) -> Vec<usize> {
         self.open.iter().map(|(key, _)| key).collect()
     }
 
-    /// Frees the port, and leaves alone the sockets whose peers are `connected`. The worker has no
-    /// noted request that it has not passed on. Returns the sender, whose drop wakes a task.
-    pub(super) fn close(
-        &mut self,
-        key: usize,
-        connected: &FxHashSet<SocketAddr>,
-    ) -> Option<async_channel::Sender<ConnectionRequest>> {
-        while !self.open[key].waiting.is_empty() {
-            self.reject(ConnectionRequest { listener: key, serial: self.open[key].serial });
+    /// Frees the port, and leaves alone the connections that were accepted. The worker has no noted
+    /// request that it has not passed on. Returns the sender, whose drop wakes a task.
+    pub(super) fn close(&mut self, key: usize) -> Option<async_channel::Sender<ConnectionRequest>> {
+        for raw in std::mem::take(&mut self.open[key].waiting).into_values() {
+            // SAFETY: the listener is live, and the request is used once.
+            unsafe { (self.api.ucp_listener_reject)(self.open[key].raw, raw) };
         }
-        if let Err(cause) = self.cut_off_clients(&self.open[key], connected) {
+        if let Err(cause) = self.cut_off_clients(&self.open[key]) {
             // It stays, and refuses every request, until the worker tries again as it ends.
             let address = self.open[key].address;
             tracing::warn!("cannot free the port of {address}: {cause}; raise `ulimit -n`");
@@ -166,11 +198,13 @@ impl Listeners {
 
     /// Stops accepting, and ends the sockets that UCX has accepted and that are not yet endpoints.
     /// UCX keeps those when their listener is destroyed, and calls through it when a request comes.
-    fn cut_off_clients(
-        &self,
-        listener: &OpenListener,
-        connected: &FxHashSet<SocketAddr>,
-    ) -> io::Result<()> {
+    fn cut_off_clients(&self, listener: &OpenListener) -> io::Result<()> {
+        let connected: FxHashSet<_> = listener
+            .accepted
+            .iter()
+            .filter(|(_, failure)| is_live(failure))
+            .map(|(client, _)| client)
+            .collect();
         let listening = UcxSocket::listening_at(listener.address)?;
         if let Some(socket) = listening.and_then(|socket| socket.original()) {
             // SAFETY: the descriptor is the live listener's. This waits for an accept that UCX's
@@ -190,4 +224,8 @@ impl Listeners {
     pub(super) fn leak(&mut self) {
         std::mem::forget(std::mem::take(&mut self.open));
     }
+}
+
+fn is_live(failure: &Weak<SetOnce<Status>>) -> bool {
+    failure.upgrade().is_some_and(|failure| !failure.initialized())
 }

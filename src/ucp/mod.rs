@@ -4,7 +4,10 @@
 
 mod callbacks;
 mod capacity;
+mod complaints;
+mod config_files;
 mod context;
+mod data_port;
 mod endpoints;
 mod listeners;
 mod payload;
@@ -19,7 +22,9 @@ mod sockets;
 mod worker;
 
 pub(crate) use capacity::has_free_descriptors;
+pub(crate) use complaints::Complaints;
 pub(crate) use context::Context;
+pub(crate) use data_port::{DataPort, PortRange};
 pub(crate) use endpoints::{Destination, EndpointId, Lane};
 pub(crate) use listeners::ConnectionRequest;
 pub(crate) use payload::Payload;
@@ -52,6 +57,15 @@ impl Status {
     pub(crate) const RESET: Self = Self(sys::UCS_ERR_CONNECTION_RESET);
     pub(crate) const BUSY: Self = Self(sys::UCS_ERR_BUSY);
     pub(crate) const NOT_CONNECTED: Self = Self(sys::UCS_ERR_NOT_CONNECTED);
+    pub(crate) const NO_DEVICE: Self = Self(sys::UCS_ERR_NO_DEVICE);
+    pub(crate) const REJECTED: Self = Self(sys::UCS_ERR_REJECTED);
+    pub(crate) const UNSUPPORTED: Self = Self(sys::UCS_ERR_UNSUPPORTED);
+    pub(crate) const INVALID: Self = Self(sys::UCS_ERR_INVALID_PARAM);
+
+    /// The status that `error` was [made](Self::explain) from.
+    pub(crate) fn behind(error: &Error) -> Option<Self> {
+        error.ucx_status()?.try_into().ok().map(Self)
+    }
 
     fn check(status: sys::ucs_status_t) -> Result<(), Self> {
         if status == sys::UCS_OK { Ok(()) } else { Err(Self(status)) }

@@ -142,6 +142,9 @@ unsafe extern "C" fn log(
     // SAFETY: UCX passes a format with its arguments, and the length is the buffer's.
     unsafe { vsnprintf(line.as_mut_ptr().cast(), line.len(), format, arguments) };
     let text = CStr::from_bytes_until_nul(&line).unwrap_or_default().to_string_lossy();
+    if level <= sys::UCS_LOG_LEVEL_WARN {
+        super::complaints::note(&text);
+    }
     // A subscriber's panic must not unwind into C.
     let _ = std::panic::catch_unwind(|| match level {
         _ if QUIET.get() => tracing::debug!(target: "ucx", "{text}"),

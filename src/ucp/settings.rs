@@ -1,7 +1,9 @@
-//! UCX's settings: the environment's first, then the application's, then our tuning.
+//! UCX's settings: the environment's first, then the application's, then its files', then our tuning.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
+use super::config_files;
 use super::queue::{self, Backing};
 use crate::{Result, error};
 
@@ -17,6 +19,8 @@ pub struct Setting {
     pub set_by: SetBy,
     /// Where it applies. One for a narrower scope takes the place of one for [`Scope::All`].
     pub scope: Scope,
+    /// The file, if it was set by [one](SetBy::File).
+    pub file: Option<PathBuf>,
 }
 
 /// Who chose a [`Setting`].
@@ -29,6 +33,8 @@ pub enum SetBy {
     Application,
     /// This crate.
     Library,
+    /// One of UCX's `ucx.conf` files. The environment and the application override those.
+    File,
 }
 
 /// The connections that a [`Setting`] applies to.
@@ -37,7 +43,7 @@ pub enum SetBy {
 pub enum Scope {
     /// Every one.
     All,
-    /// Those on the context's main worker, which has no shared memory.
+    /// Those on the context's network workers, which have no shared memory.
     Network,
     /// Those with a worker of their own, for a Rust peer on this host.
     SharedMemory,
@@ -64,6 +70,12 @@ pub(crate) fn choose(
     for (name, value) in options.iter().rev() {
         if !has(&settings, &[name]) {
             add(&mut settings, name, value, SetBy::Application, Scope::All);
+        }
+    }
+    for (name, (value, file)) in config_files::read(super::load()?) {
+        if !has(&settings, &[name]) {
+            let (name, value, file) = (name.clone(), value.clone(), Some(file.clone()));
+            settings.push(Setting { name, value, set_by: SetBy::File, scope: Scope::All, file });
         }
     }
 
@@ -128,6 +140,8 @@ pub(crate) fn add_shared_memory(settings: &mut Vec<Setting>, cuda: bool) -> bool
     tune("KEEPALIVE_INTERVAL", "inf", &[]);
     // These workers never listen or dial, and the RDMA connection manager takes a descriptor.
     tune("SOCKADDR_TLS_PRIORITY", "tcp", &[]);
+    // A context looks every interface up once for each family, even if it has no use for TCP.
+    add(settings, "TCP_AF_PRIO", "", SetBy::Library, Scope::SharedMemory);
     let (name, length) = queue::DIMENSIONS[0];
     if queue::users_choice(settings, name).is_none() {
         let (name, length) = (format!("MM_{name}"), length.to_string());
@@ -143,15 +157,20 @@ pub(crate) fn backings(settings: &[Setting]) -> Vec<Backing> {
     Backing::ALL.into_iter().filter(has).collect()
 }
 
+pub(crate) fn allows_tcp(settings: &[Setting]) -> bool {
+    Allowed::read(settings).has("tcp", &[])
+}
+
 /// Direct copies use the system calls of UCX's `cma` transport, so the user's `TLS` rules on them.
 pub(crate) fn allows_direct_copies(settings: &[Setting]) -> bool {
     Allowed::read(settings).has("cma", &["sm", "shm"])
 }
 
-/// What to set on top of the environment, which UCX reads for itself.
+/// What to set on top of the environment and the files, which UCX reads for itself.
 pub(crate) fn to_apply(settings: &[Setting], scope: Scope) -> Options {
     let applied = settings.iter().filter(|setting| {
-        setting.set_by != SetBy::Environment && [Scope::All, scope].contains(&setting.scope)
+        [SetBy::Application, SetBy::Library].contains(&setting.set_by)
+            && [Scope::All, scope].contains(&setting.scope)
     });
     applied.map(|setting| (setting.name.clone(), setting.value.clone())).collect()
 }
@@ -161,6 +180,12 @@ pub(crate) fn users_choice<'a>(settings: &'a [Setting], names: &[&str]) -> Optio
     names.iter().find_map(|name| {
         settings.iter().find(|setting| setting.name == *name && setting.set_by != SetBy::Library)
     })
+}
+
+/// Whether the user has switched a setting on or off, under the first of `names` that is set.
+pub(crate) fn switch(settings: &[Setting], names: &[&str]) -> Option<bool> {
+    let value = users_choice(settings, names)?.value.trim();
+    Some(["y", "yes", "on", "1"].iter().any(|word| value.eq_ignore_ascii_case(word)))
 }
 
 /// A count or a size as UCX writes them, such as `256`, `64k` or `8MB`.
@@ -173,7 +198,7 @@ pub(crate) fn size(value: &str) -> Option<u64> {
 }
 
 fn add(settings: &mut Vec<Setting>, name: &str, value: &str, set_by: SetBy, scope: Scope) {
-    settings.push(Setting { name: name.into(), value: value.into(), set_by, scope });
+    settings.push(Setting { name: name.into(), value: value.into(), set_by, scope, file: None });
 }
 
 fn has(settings: &[Setting], names: &[&str]) -> bool {

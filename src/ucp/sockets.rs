@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{Shutdown, SocketAddr};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
@@ -103,10 +103,7 @@ impl UcxSocket {
         original: RawFd,
         fit: impl Fn(SocketAddr, Option<SocketAddr>) -> bool,
     ) -> Option<io::Result<Self>> {
-        let fits = |raw| {
-            let local = address(raw, libc::getsockname);
-            local.is_some_and(|local| fit(local, address(raw, libc::getpeername)))
-        };
+        let fits = |raw| ends(raw).is_some_and(|(local, peer)| fit(local, peer));
         // Asked before duplicating, since closing a duplicate of some other file would drop its
         // locks, and again afterwards, in case the descriptor has been reused meanwhile.
         if !fits(original) {
@@ -131,6 +128,23 @@ impl UcxSocket {
     pub(crate) fn watch(self) -> io::Result<AsyncFd<Self>> {
         // SAFETY: the descriptor is the duplicate that this owns, and so stays open, and the same.
         Ok(unsafe { AsyncFd::register_with_interest(self, Interest::READABLE) }?)
+    }
+
+    pub(crate) fn local_ip(&self) -> Option<IpAddr> {
+        Some(ends(self.as_raw_fd())?.0.ip())
+    }
+
+    /// Whether the peer has ever sent anything, read or not.
+    pub(crate) fn has_received(&self) -> bool {
+        /// Where `struct tcp_info` has `tcpi_bytes_received`, in words. The `libc` crate's ends before.
+        const BYTES_RECEIVED: usize = 16;
+        let mut info = [0u64; BYTES_RECEIVED + 1];
+        let (into, mut len) = (info.as_mut_ptr().cast(), size_of_val(&info) as libc::socklen_t);
+        // SAFETY: the kernel writes at most `len` bytes, and none on failure.
+        unsafe {
+            libc::getsockopt(self.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, into, &mut len)
+        };
+        info[BYTES_RECEIVED] > 0
     }
 
     /// Tells the socket from every other that is open.
@@ -184,6 +198,11 @@ impl AsRawFd for UcxSocket {
 fn open_descriptors() -> io::Result<Vec<RawFd>> {
     let entries = std::fs::read_dir("/proc/self/fd")?;
     Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
+}
+
+/// The local address of the socket `raw`, if it is one, and its peer's, if it has one.
+pub(super) fn ends(raw: RawFd) -> Option<(SocketAddr, Option<SocketAddr>)> {
+    Some((address(raw, libc::getsockname)?, address(raw, libc::getpeername)))
 }
 
 type Query = unsafe extern "C" fn(RawFd, *mut libc::sockaddr, *mut libc::socklen_t) -> i32;

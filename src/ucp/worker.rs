@@ -18,7 +18,7 @@ use super::records::Backlogs;
 use super::request::{Completion, Outcome, Request};
 use super::requests::{Activity, Exposed, Requests};
 use super::sockets::UcxSocket;
-use super::{Context, Payload, Status};
+use super::{Complaints, Context, DataPort, Payload, Status};
 use crate::memory::Region;
 use crate::{ErrorKind, Result, error};
 
@@ -45,18 +45,28 @@ unsafe impl Send for Worker {}
 impl Worker {
     /// This takes milliseconds.
     pub(crate) fn new(context: Arc<Context>) -> Result<Self> {
-        unless_exiting(|| Self::create(context))
+        Self::with_client_id(context, 0)
+    }
+
+    /// The listeners that it dials are told `client_id`.
+    pub(crate) fn with_client_id(context: Arc<Context>, client_id: u64) -> Result<Self> {
+        let complaints = Complaints::from_now();
+        unless_exiting(|| Self::create(context, client_id))
             .ok_or_else(|| error!(Shutdown, "the process is exiting"))?
             .map_err(|status| {
                 let remedy = "check the limit on open files (`ulimit -n`) and free memory";
+                let remedy = &complaints.on_this_thread().unwrap_or(remedy.into());
                 status.explain(ErrorKind::Other, "cannot create a UCX worker", remedy)
             })
     }
 
-    fn create(context: Arc<Context>) -> Result<Self, Status> {
+    fn create(context: Arc<Context>, client_id: u64) -> Result<Self, Status> {
         let api = context.api();
         let params = sys::ucp_worker_params_t {
-            field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
+            field_mask: (sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE
+                | sys::UCP_WORKER_PARAM_FIELD_CLIENT_ID)
+                .into(),
+            client_id,
             thread_mode: sys::UCS_THREAD_MODE_SERIALIZED,
             ..Default::default()
         };
@@ -222,15 +232,35 @@ impl Worker {
         self.listeners.open(address, requests)
     }
 
-    pub(crate) fn reject(&mut self, request: ConnectionRequest) {
+    pub(crate) fn reject(&mut self, request: &ConnectionRequest) {
+        if self.listeners.reject(request) {
+            self.requests.note_posted();
+        }
+    }
+
+    /// Makes the endpoint for a request that came to this worker, or else to `other`. That one must
+    /// stand still meanwhile, or it could handle an event of the socket that is being moved.
+    pub(crate) fn accept(
+        &mut self,
+        request: &ConnectionRequest,
+        other: Option<&mut Self>,
+        detect: bool,
+        failure: Arc<SetOnce<Status>>,
+    ) -> Result<EndpointId, Status> {
         self.requests.note_posted();
-        self.listeners.reject(request);
+        let listeners = other.map_or(&mut self.listeners, |other| &mut other.listeners);
+        self.endpoints.accept(listeners, request, detect, failure)
+    }
+
+    /// Cleans up after a `port` of this worker's that UCX has closed. False if it cannot yet.
+    pub(crate) fn forget_port(&mut self, port: &DataPort) -> bool {
+        port.remove_handler(self.api)
     }
 
     pub(crate) fn close_listener(&mut self, key: usize) {
         self.handle_events();
         self.requests.note_posted();
-        if let Some(requests) = self.listeners.close(key, &self.endpoints.peer_addresses()) {
+        if let Some(requests) = self.listeners.close(key) {
             self.completions.push(Completion::Request(Some(Arc::new(requests)), None, Ok(0)));
         }
     }
@@ -243,7 +273,7 @@ impl Worker {
         failure: Arc<SetOnce<Status>>,
     ) -> Result<EndpointId, Status> {
         self.requests.note_posted();
-        self.endpoints.open(to, &mut self.listeners, detect, failure)
+        self.endpoints.open(to, detect, failure)
     }
 
     /// Closes at once, dropping whatever has not been sent.

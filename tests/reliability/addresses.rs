@@ -89,14 +89,14 @@ fn a_host_name_works_on_both_sides() {
 }
 
 #[test]
-fn ipv6_is_refused_with_the_setting_that_allows_it() {
+fn other_spellings_of_the_loopback_address_work() {
     run(async {
         let context = Link::Tcp.context();
-        let listening = context.listen("[::1]:0").await.unwrap_err();
-        let connecting = context.connect("[::1]:1").await.unwrap_err();
-        for error in [listening, connecting] {
-            assert_eq!(error.kind(), ErrorKind::Unsupported);
-            assert_mentions(&error, &["[::1]", "IPv6", "UCX_TCP_AF_PRIO=inet6"]);
+        let listener = context.listen("127.0.1.1:0").await.unwrap();
+        let port = listener.local_addr().port();
+        tokio::spawn(serve_echoes(listener));
+        for host in ["127.0.1.1", "127.0.0.1", "::ffff:127.0.0.1"] {
+            assert_echoes(&context.connect((host, port)).await.unwrap()).await;
         }
     });
 }

@@ -25,8 +25,10 @@ mod liveness;
 mod netns;
 mod revocation;
 mod root;
+mod settings;
 mod strays;
 mod teardown;
+mod threads;
 mod usage;
 mod versions;
 #[cfg(feature = "internals")]

@@ -1,75 +1,27 @@
 //! Two hosts, played by two network namespaces with a cable between them.
 
+mod addresses;
+mod blocked;
+
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::future::join_all;
-use ucx_comm::{Context, ErrorKind, Tag, Transport};
+use ucx_comm::{Context, ErrorKind, Tag};
 
-use crate::common::{LARGE, PROMPTLY, assert_echoes, assert_mentions, round_trip, serve_echoes};
+use crate::common::{LARGE, PROMPTLY, assert_mentions, round_trip, serve_echoes};
 use crate::support::netns::{Hosts, await_link, ip};
-use crate::support::{Link, Peer, Role, run, within};
+use crate::support::{MIB, Peer, Role, run, within};
 
 #[test]
 #[ignore = "needs root and ip"]
-fn a_device_that_leads_nowhere_is_avoided_or_named() {
-    let server = server();
-    let client = Role::new(async |_, address: SocketAddr| {
-        let builder = Context::builder().connect_timeout(PROMPTLY);
-        match within(2 * PROMPTLY, builder.clone().build().unwrap().connect(address)).await {
-            Ok(endpoint) => assert_echoes(&endpoint).await,
-            Err(error) => assert_mentions(&error, &["UCX_NET_DEVICES", "deadend"]),
-        }
-
-        let context = builder.ucx_option("NET_DEVICES", "wire").build().unwrap();
-        let endpoint = context.connect(address).await.unwrap();
-        assert_eq!(endpoint.transports().host(), Transport::Tcp);
-        round_trip(&endpoint, 1, &[8, LARGE]).await.unwrap();
-        endpoint.close().await.unwrap();
-    });
+fn a_device_that_leads_nowhere_is_not_used() {
+    let (server, client) = (server(), client());
     run(async {
         let hosts = Hosts::new().with_dead_ends();
-        let server = hosts.start(SERVER, &server, ());
-        hosts.start(CLIENT, &client, server.hear().await).join().await;
-    });
-}
-
-#[test]
-#[ignore = "needs root, ip and nft"]
-fn a_firewall_that_admits_only_the_listeners_port_is_a_time_out() {
-    let server = server();
-    let client = Role::new(async |_, address: SocketAddr| {
-        let context = Context::builder().connect_timeout(Duration::from_secs(2)).build().unwrap();
-        let error = within(2 * PROMPTLY, context.connect(address)).await.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::TimedOut);
-        assert_mentions(&error, &["port"]);
-    });
-    run(async {
-        let hosts = Hosts::new();
-        let server = hosts.start(SERVER, &server, ());
-        let address: SocketAddr = server.hear().await;
-        hosts.drop_all_packets();
-        hosts.admit_port(address.port());
-        hosts.start(CLIENT, &client, address).join().await;
-    });
-}
-
-#[test]
-#[ignore = "needs root and ip"]
-fn ipv6_works_once_ucx_is_set_to_use_it() {
-    let both = Role::new(async |_, ()| {
-        let context = || Link::Tcp.builder().ucx_option("TCP_AF_PRIO", "inet6").build().unwrap();
-        let listener = context().listen("[::1]:0").await.unwrap();
-        let address = listener.local_addr();
-        tokio::spawn(serve_echoes(listener));
-        let endpoint = context().connect(address).await.unwrap();
-        assert!(endpoint.peer_addr().is_ipv6());
-        assert_echoes(&endpoint).await;
-    });
-    // A new namespace has `::1` even if the machine has switched it off.
-    run(async {
-        let hosts = Hosts::new();
-        hosts.start(SERVER, &both, ()).join().await;
+        let server = hosts.start(SERVER, &server, SERVER_ADDRESS.into());
+        let client = hosts.start(CLIENT, &client, server.hear().await);
+        assert_eq!(client.hear::<String>().await, "tcp/wire");
     });
 }
 
@@ -78,13 +30,13 @@ fn ipv6_works_once_ucx_is_set_to_use_it() {
 fn choosing_the_wrong_device_names_it_and_the_setting() {
     let server = server();
     let client = Role::new(async |_, address: SocketAddr| {
-        let context = Context::builder().ucx_option("NET_DEVICES", "deadend").build().unwrap();
+        let context = Context::builder().interface("deadend").build().unwrap();
         let error = within(PROMPTLY, context.connect(address)).await.unwrap_err();
         assert_mentions(&error, &["NET_DEVICES", "deadend"]);
     });
     run(async {
         let hosts = Hosts::new().with_dead_ends();
-        let server = hosts.start(SERVER, &server, ());
+        let server = hosts.start(SERVER, &server, SERVER_ADDRESS.into());
         hosts.start(CLIENT, &client, server.hear().await).join().await;
     });
 }
@@ -142,10 +94,28 @@ fn cut_link(setting: Option<Duration>, noticed: Duration) {
     });
 }
 
-fn server() -> Role<()> {
-    Role::new(async |parent, ()| {
+/// Exchanges small and large messages with a [`server`], and tells its lanes.
+fn client() -> Role<SocketAddr> {
+    Role::new(async |parent, address: SocketAddr| {
+        let endpoint = Context::new().unwrap().connect(address).await.unwrap();
+        round_trip(&endpoint, 1, &[8, 4 * MIB]).await.unwrap();
+        endpoint.close().await.unwrap();
+        parent.tell(endpoint.transports().lanes().join(","));
+    })
+}
+
+/// Fails to connect, well before `connect_timeout`, and tells the error.
+fn refused_client() -> Role<SocketAddr> {
+    Role::new(async |parent, address: SocketAddr| {
+        let connecting = async { Context::new()?.connect(address).await };
+        parent.tell(within(3 * PROMPTLY, connecting).await.unwrap_err().to_string());
+    })
+}
+
+fn server() -> Role<String> {
+    Role::new(async |parent, address: String| {
         let context = Context::builder().build().unwrap();
-        let listener = context.listen(SERVER_ADDRESS).await.unwrap();
+        let listener = context.listen(address).await.unwrap();
         parent.tell(listener.local_addr());
         serve_echoes(listener).await
     })
@@ -189,9 +159,14 @@ impl Hosts {
         }
     }
 
-    fn admit_port(&self, port: u16) {
-        for (host, end) in self.0.iter().zip(["dport", "sport"]) {
-            ip(&format!("netns exec {host} nft add rule inet cut input tcp {end} {port} accept"));
+    /// Admits connections to `ports` on either host, and their replies.
+    fn admit_ports(&self, ports: &str) {
+        for host in &self.0 {
+            for end in ["dport", "sport"] {
+                ip(&format!(
+                    "netns exec {host} nft add rule inet cut input tcp {end} {ports} accept"
+                ));
+            }
         }
     }
 }

@@ -4,8 +4,8 @@ use std::env;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::common::{ANY_PORT, LARGE, assert_mentions, echo_server, round_trip};
-use crate::support::{Link, Role, run, within};
+use crate::common::{ANY_PORT, LARGE, assert_mentions, print_warnings, round_trip, serve_echoes};
+use crate::support::{Link, Role, eventually, run, within};
 
 /// The variables that hold the other releases' prefixes.
 const OLDEST: &str = "UCX_COMM_TEST_UCX_1_18";
@@ -15,7 +15,12 @@ const NEWEST: &str = "UCX_COMM_TEST_UCX_1_22";
 #[ignore = "needs UCX 1.18 and 1.22"]
 fn different_releases_work_together_or_fail_quickly_and_say_why() {
     const QUICKLY: Duration = Duration::from_secs(8);
-    let server = echo_server();
+    let server = Role::new(async |parent, (link, address): (Link, SocketAddr)| {
+        print_warnings();
+        let listener = link.context().listen(address).await.unwrap();
+        parent.tell(listener.local_addr());
+        serve_echoes(listener).await
+    });
     let client = Role::new(async |parent, (link, address): (Link, SocketAddr)| {
         // A connection that is made must go on to work.
         match within(QUICKLY, link.context().connect(address)).await {
@@ -51,6 +56,7 @@ fn different_releases_work_together_or_fail_quickly_and_say_why() {
                     assert!(worked || connects != listens);
                     client.join().await;
                 }
+                eventually(|| server.output().matches(" runs UCX 1.").count() == 2).await;
             });
         }
     }

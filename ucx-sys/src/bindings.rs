@@ -396,6 +396,9 @@ pub const UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING: ucp_worker_attr_field = 32;
 pub type ucp_worker_attr_field = ::std::os::raw::c_uint;
 pub const UCP_LISTENER_ATTR_FIELD_SOCKADDR: ucp_listener_attr_field = 1;
 pub type ucp_listener_attr_field = ::std::os::raw::c_uint;
+pub const UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR: ucp_conn_request_attr_field = 1;
+pub const UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID: ucp_conn_request_attr_field = 2;
+pub type ucp_conn_request_attr_field = ::std::os::raw::c_uint;
 pub const UCP_DATATYPE_CONTIG: ucp_dt_type = 0;
 pub const UCP_DATATYPE_STRIDED: ucp_dt_type = 1;
 pub const UCP_DATATYPE_IOV: ucp_dt_type = 2;
@@ -554,6 +557,22 @@ impl Default for ucp_listener_attr {
     }
 }
 pub type ucp_listener_attr_t = ucp_listener_attr;
+#[repr(C)]
+pub struct ucp_conn_request_attr {
+    pub field_mask: u64,
+    pub client_address: sockaddr_storage,
+    pub client_id: u64,
+}
+impl Default for ucp_conn_request_attr {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub type ucp_conn_request_attr_t = ucp_conn_request_attr;
 #[repr(C)]
 pub struct ucp_listener_params {
     pub field_mask: u64,
@@ -789,6 +808,10 @@ pub struct Api {
         listener: ucp_listener_h,
         attr: *mut ucp_listener_attr_t,
     ) -> ucs_status_t,
+    pub ucp_conn_request_query: unsafe extern "C" fn(
+        conn_request: ucp_conn_request_h,
+        attr: *mut ucp_conn_request_attr_t,
+    ) -> ucs_status_t,
     pub ucp_ep_create: unsafe extern "C" fn(
         worker: ucp_worker_h,
         params: *const ucp_ep_params_t,
@@ -921,6 +944,8 @@ impl Api {
             unsafe { __library.get(b"ucp_listener_destroy\0") }.map(|sym| *sym)?;
         let ucp_listener_query =
             unsafe { __library.get(b"ucp_listener_query\0") }.map(|sym| *sym)?;
+        let ucp_conn_request_query =
+            unsafe { __library.get(b"ucp_conn_request_query\0") }.map(|sym| *sym)?;
         let ucp_ep_create = unsafe { __library.get(b"ucp_ep_create\0") }.map(|sym| *sym)?;
         let ucp_ep_close_nbx = unsafe { __library.get(b"ucp_ep_close_nbx\0") }.map(|sym| *sym)?;
         let ucp_listener_reject =
@@ -973,6 +998,7 @@ impl Api {
             ucp_listener_create,
             ucp_listener_destroy,
             ucp_listener_query,
+            ucp_conn_request_query,
             ucp_ep_create,
             ucp_ep_close_nbx,
             ucp_listener_reject,
@@ -1106,6 +1132,13 @@ impl Api {
         attr: *mut ucp_listener_attr_t,
     ) -> ucs_status_t {
         unsafe { (self.ucp_listener_query)(listener, attr) }
+    }
+    pub unsafe fn ucp_conn_request_query(
+        &self,
+        conn_request: ucp_conn_request_h,
+        attr: *mut ucp_conn_request_attr_t,
+    ) -> ucs_status_t {
+        unsafe { (self.ucp_conn_request_query)(conn_request, attr) }
     }
     pub unsafe fn ucp_ep_create(
         &self,

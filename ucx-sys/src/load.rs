@@ -1,6 +1,6 @@
 //! Opens UCX once and checks its version.
 
-use std::ffi::{CStr, OsStr, c_uint};
+use std::ffi::{CStr, OsStr, c_char, c_uint};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -89,6 +89,8 @@ pub struct Ucx {
     pub path: PathBuf,
     /// How it was found.
     pub origin: Origin,
+    /// What it makes of this machine, under the labels by which a `ucx.conf` chooses its sections.
+    pub machine: Vec<(&'static str, String)>,
 }
 
 impl Ucx {
@@ -107,9 +109,10 @@ impl Ucx {
         if version < OLDEST {
             return Err(LoadError::TooOld { path, version });
         }
+        let machine = describe_machine(&library);
         // SAFETY: the bindings come from the oldest supported headers, and UCX keeps its ABI.
         let api = unsafe { Api::from_library(library) }.map_err(|error| broken(&path, error))?;
-        Ok(Self { api, version, path, origin })
+        Ok(Self { api, version, path, origin, machine })
     }
 }
 
@@ -117,6 +120,24 @@ impl fmt::Debug for Ucx {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "UCX {} at {}", self.version, self.path.display())
     }
+}
+
+/// These functions are in no installed header, so a release may lack them.
+fn describe_machine(library: &Library) -> Vec<(&'static str, String)> {
+    let ask = |(label, function): (_, &str)| {
+        // SAFETY: each takes nothing, and returns a static C string or null.
+        let text = unsafe {
+            let text = library.get::<unsafe extern "C" fn() -> *const c_char>(function).ok()?();
+            (!text.is_null()).then(|| CStr::from_ptr(text))?
+        };
+        Some((label, text.to_string_lossy().into_owned()))
+    };
+    let functions = [
+        ("CPU vendor", "ucs_cpu_vendor_name"),
+        ("CPU model", "ucs_cpu_model_name"),
+        ("Product name", "ucs_sys_dmi_product_name"),
+    ];
+    functions.into_iter().filter_map(ask).collect()
 }
 
 fn file_of(symbol: *const libc::c_void) -> Option<PathBuf> {

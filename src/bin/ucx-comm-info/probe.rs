@@ -70,7 +70,10 @@ pub async fn run(parent: &mut Parent) -> Result<()> {
     let context = Context::new()?;
     match task {
         Task::Survey => {
-            let ucx = Ucx { installation: context.ucx().into(), inventory: Inventory::take()? };
+            let ucx = Ucx {
+                installation: context.ucx().into(),
+                inventory: Inventory::take(context.ucx())?,
+            };
             parent.send(&ucx).await
         }
         Task::Echo => {

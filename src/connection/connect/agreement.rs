@@ -1,10 +1,12 @@
 //! The settings on which two peers must agree, and which UCX assumes without checking.
 
-use crate::protocol::hello::Properties;
-use crate::ucp::Lane;
+use std::net::SocketAddr;
+
+use crate::protocol::hello::{ClientId, Properties};
 use crate::ucp::queue::{self, DIMENSIONS};
 use crate::ucp::settings::{self, Setting};
-use crate::{Result, error};
+use crate::ucp::{self, Lane};
+use crate::{Error, Result, error};
 
 /// A transport sends pieces as large as its own receive buffers, and a smaller one overruns. These
 /// are the start of each transport's name, the names of that setting with the strongest first, and
@@ -18,6 +20,8 @@ const SEGMENTS: [(&str, &[&str], u64); 3] = [
     ),
     ("dc_", &["DC_MLX5_SEG_SIZE", "RC_SEG_SIZE", "IB_SEG_SIZE", "SEG_SIZE"], 8256),
 ];
+/// UCX has two sets of protocols, and a large message between the one and the other never arrives.
+const PROTOCOLS: &str = "PROTO_ENABLE";
 /// The most memory that a peer's settings can have this process give to one queue.
 const LARGEST_QUEUE: u64 = 64 << 20;
 
@@ -31,15 +35,56 @@ pub(super) fn properties(settings: &[Setting]) -> Properties {
         .map(|(name, _)| (format!("MM_{name}"), queue::users_choice(settings, name)));
     let sized =
         |(name, setting): (_, Option<&Setting>)| Some((name, settings::size(&setting?.value)?));
-    segments.chain(queue).filter_map(sized).collect()
+    let protocols =
+        settings::switch(settings, &[PROTOCOLS]).map(|on| (PROTOCOLS.into(), on.into()));
+    segments.chain(queue).filter_map(sized).chain(protocols).collect()
+}
+
+/// Fails unless UCX can read the request of `client`.
+pub(super) fn check_request(ours: ClientId, theirs: ClientId, client: SocketAddr) -> Result<()> {
+    check_switch("UNIFIED_MODE", ours.unified_mode, theirs.unified_mode, client)?;
+    check_switch("CM_USE_ALL_DEVICES", ours.all_devices, theirs.all_devices, client)
 }
 
 /// Fails unless the two can exchange large messages through `lanes`.
-pub(super) fn check_segments(
+pub(super) fn check(
     lanes: &[Lane],
     ours: &Properties,
     theirs: &Properties,
-    peer: &str,
+    peer: SocketAddr,
+) -> Result<()> {
+    let is_on = |side: &Properties| side.get(PROTOCOLS) != Some(&0);
+    check_switch(PROTOCOLS, is_on(ours), is_on(theirs), peer)?;
+    check_segments(lanes, ours, theirs, peer)
+}
+
+fn check_switch(name: &str, ours: bool, theirs: bool, peer: SocketAddr) -> Result<()> {
+    if ours == theirs {
+        return Ok(());
+    }
+    let [ours, theirs] = [ours, theirs].map(|on| if on { "y" } else { "n" });
+    Err(error!(
+        Protocol,
+        "UCX_{name} is {ours} here and {theirs} at {peer}; give both the same value, or unset it on both"
+    ))
+}
+
+/// The error for a peer whose UCX has another major or minor version. Such a pair may fail to connect,
+/// or pass small messages and then hang or abort on a large one.
+pub(super) fn other_release(peer: SocketAddr, (major, minor): (u16, u16)) -> Error {
+    let ours = ucp::load().map(|ucx| ucx.version.to_string()).unwrap_or_default();
+    error!(
+        Protocol,
+        "{peer} runs UCX {major}.{minor} and this process runs {ours}, but different UCX releases do \
+         not work together; install the same one on both"
+    )
+}
+
+fn check_segments(
+    lanes: &[Lane],
+    ours: &Properties,
+    theirs: &Properties,
+    peer: SocketAddr,
 ) -> Result<()> {
     for (transport, names, default) in SEGMENTS {
         let name = names[0];

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use tokio::net::ToSocketAddrs;
 use tokio::task::JoinSet;
 
-use super::handshake::establish;
-use super::network;
+use super::diagnosis::{Diagnosis, Side};
+use super::handshake::{self, Start};
 use crate::connection::any::Connection;
-use crate::connection::descriptors;
 use crate::connection::resources::Resources;
-use crate::progress::shutdown;
-use crate::ucp::Destination;
+use crate::connection::{descriptors, devices};
+use crate::progress::{Endpoint, shutdown};
+use crate::ucp::{Complaints, Destination};
 use crate::{Result, error};
 
 /// Tries in turn each address that `address` resolves to, and reports the first one's failure.
@@ -40,17 +40,29 @@ async fn connect_to(resources: &Arc<Resources>, address: SocketAddr) -> Result<C
     }
     // On the context's runtime, which has timers. The set aborts the task if it is dropped.
     let mut task = JoinSet::new();
-    let shared = resources.clone();
-    let connecting = async move {
-        let reservation = descriptors::CONNECTION.reserve(shared.config().connect_timeout).await?;
-        establish(shared, Destination::Listener(address), reservation).await
-    };
-    task.spawn_on(connecting, resources.runtime());
+    task.spawn_on(connect(resources.clone(), address), resources.runtime());
     let joined = task.join_next().await.and_then(Result::ok);
     joined.ok_or_else(shutdown)?
 }
 
-/// Addresses of the family that UCX uses come first.
+async fn connect(resources: Arc<Resources>, address: SocketAddr) -> Result<Connection> {
+    let (busy, config) = (resources.census().busy(), resources.config());
+    let reservation = descriptors::CONNECTION.reserve(config.connect_timeout).await?;
+    let local = devices::source_for(address).map_err(
+        |cause| error!(Unreachable from cause, "cannot connect to {address}: {cause}; see `ip route`"),
+    )?;
+    let worker = handshake::assign(&resources, local, local, address).await?;
+
+    let (diagnosis, complaints) =
+        (Diagnosis::new(&resources, local, address, Side::Client), Complaints::from_now());
+    let control =
+        Endpoint::open(worker.engine(), Destination::Listener(address), config.detect_failure)
+            .map_err(|status| diagnosis.refused(status, complaints))?;
+    let start = Start { control, worker, socket: None, diagnosis, reservation, busy };
+    handshake::establish(resources, start).await
+}
+
+/// IPv4 addresses come first, since a Python peer has no other unless it is set to.
 pub(crate) async fn resolve(
     resources: &Arc<Resources>,
     address: impl ToSocketAddrs,
@@ -58,7 +70,7 @@ pub(crate) async fn resolve(
     let mut lookup = pin!(tokio::net::lookup_host(address));
     let found = poll_fn(|cx| {
         let _runtime = resources.runtime().enter();
-        lookup.as_mut().poll(cx).map_ok(Vec::from_iter)
+        lookup.as_mut().poll(cx).map_ok(|found| Vec::from_iter(found.map(devices::canonical)))
     });
     let remedy =
         "write it as host:port, such as 127.0.0.1:8786, or parse a ucx:// address as an `Address`";
@@ -68,16 +80,7 @@ pub(crate) async fn resolve(
     if found.is_empty() {
         return Err(error!(InvalidAddress, "the address names no host; {remedy}"));
     }
-    let ipv6 = network::uses_ipv6(resources);
-    found.sort_by_key(|address| address.is_ipv6() != ipv6);
-    let first = found.remove(0);
-    if first.is_ipv6() && !ipv6 {
-        return Err(error!(
-            Unsupported,
-            "{first} is an IPv6 address, and UCX is using IPv4; use an IPv4 address, or set \
-                 UCX_TCP_AF_PRIO=inet6 on both sides"
-        ));
-    }
-    found.retain(|address| ipv6 || address.is_ipv4());
-    Ok((first, found))
+    found.sort_by_key(SocketAddr::is_ipv6);
+    found.dedup();
+    Ok((found.remove(0), found))
 }

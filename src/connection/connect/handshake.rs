@@ -1,19 +1,22 @@
 //! From a UCP endpoint to a connection: the greeting, which tells the kind of peer, and the hello.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
+use super::diagnosis::Diagnosis;
 use super::shared_memory::{self, Shared};
 use super::stream::Stream;
-use super::{agreement, network, socket};
+use super::{agreement, socket};
 use crate::connection::any::Connection;
 use crate::connection::census::Busy;
 use crate::connection::descriptors::Reservation;
+use crate::connection::devices::Interfaces;
 use crate::connection::link::Link;
 use crate::connection::native::{self, NativePeer, Terms};
+use crate::connection::network::Assignment;
 use crate::connection::python::{self, PythonPeer};
 use crate::connection::resources::Resources;
 use crate::connection::teardown::Endpoints;
@@ -22,26 +25,39 @@ use crate::progress::Endpoint;
 use crate::protocol::hello::{self, Hello};
 use crate::transfer::plan::Capabilities;
 use crate::transfer::{Route, Transports};
-use crate::ucp::{self, Destination, Lane, UcxSocket};
-use crate::{Result, error};
+use crate::ucp::{self, Lane, UcxSocket};
+use crate::{Error, Result, error};
 
-/// Connects, or accepts, within the context's time-out. This runs on the context's runtime.
-pub(super) async fn establish(
-    resources: Arc<Resources>,
-    to: Destination<'static>,
-    reservation: Reservation,
-) -> Result<Connection> {
-    let (listened, name) = match &to {
-        Destination::Listener(address) => (false, address.to_string()),
-        _ => (true, "a client".into()),
-    };
-    let config = resources.config();
-    let control = Endpoint::open(resources.engine(), to, config.detect_failure)
-        .map_err(|status| network::unreachable(&resources, &name, status))?;
-    let (id, busy) = (next_connection_id()?, resources.census().busy());
-    let handshake = Handshake { resources: resources.clone(), control, listened, name, id, busy };
-    let connection =
-        handshake.run(Instant::now().checked_add(config.connect_timeout), reservation).await?;
+/// An endpoint that has just been opened, and what goes with it.
+pub(super) struct Start {
+    pub(super) control: Endpoint,
+    pub(super) worker: Assignment,
+    /// The socket that made it, if that has been adopted already.
+    pub(super) socket: Option<UcxSocket>,
+    pub(super) diagnosis: Diagnosis,
+    pub(super) reservation: Reservation,
+    pub(super) busy: Busy,
+}
+
+/// The worker for a connection between `local` and `peer`, which is reached from `source`.
+pub(super) async fn assign(
+    resources: &Resources,
+    local: IpAddr,
+    source: IpAddr,
+    peer: SocketAddr,
+) -> Result<Assignment> {
+    let devices = Interfaces::list(resources.settings())?.devices_for(local, source)?;
+    let likely_to_move = local == peer.ip() && resources.local_workers().is_some();
+    resources.network().assign(devices, !likely_to_move).await
+}
+
+/// Finishes connecting, or accepting, within the context's time-out. This runs on its runtime.
+pub(super) async fn establish(resources: Arc<Resources>, start: Start) -> Result<Connection> {
+    let Start { control, worker, socket, diagnosis, reservation, busy } = start;
+    let deadline = Instant::now().checked_add(resources.config().connect_timeout);
+    let id = next_connection_id()?;
+    let handshake = Handshake { resources, control, worker, diagnosis, deadline, id, busy };
+    let connection = handshake.run(socket, reservation).await?;
     let Route { peer_addr: peer, transports, .. } = connection.route();
     tracing::debug!(%peer, %transports, "connected");
     Ok(connection)
@@ -50,8 +66,9 @@ pub(super) async fn establish(
 struct Handshake {
     resources: Arc<Resources>,
     control: Endpoint,
-    listened: bool,
-    name: String,
+    worker: Assignment,
+    diagnosis: Diagnosis,
+    deadline: Option<Instant>,
     id: u32,
     busy: Busy,
 }
@@ -67,55 +84,84 @@ struct Greeted {
 
 impl Handshake {
     /// This is the one place that asks which kind of peer it is.
-    async fn run(self, deadline: Option<Instant>, reservation: Reservation) -> Result<Connection> {
-        let mut greeted = self.in_time(deadline, self.greet()).await?;
+    async fn run(self, socket: Option<UcxSocket>, reservation: Reservation) -> Result<Connection> {
+        let greeted = self.in_time(self.unless_blocked(self.greet(socket))).await;
         drop(reservation);
+        let mut greeted = match greeted {
+            Ok(greeted) => greeted,
+            Err(error) => return Err(self.diagnosis.before_greeting(error).await),
+        };
         if !hello::is_rust(greeted.tag) {
             return Ok(self.with_python(greeted));
         }
         greeted.socket = None;
-        let (peer, link, local) = self.in_time(deadline, self.with_rust(greeted)).await?;
-        let endpoints = Endpoints::new(self.control, local, self.busy);
+        let (peer, link, local) = self.in_time(self.with_rust(greeted)).await?;
+        let worker = self.worker.settle(local.is_none());
+        let endpoints = Endpoints::new(self.control, local, worker, self.busy);
         self.resources.runtime().spawn(native::supervise(link.clone(), endpoints));
         Ok(Connection::Native(Arc::new(NativePeer::new(link, peer.limits))))
     }
 
-    async fn in_time<T>(
-        &self,
-        deadline: Option<Instant>,
-        steps: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
-        let Some(deadline) = deadline else { return steps.await };
-        let finished = timeout_at(deadline, steps).await;
-        finished.map_err(|_| network::timed_out(&self.resources, &self.name))?
+    async fn in_time<T>(&self, steps: impl Future<Output = Result<T>>) -> Result<T> {
+        let Some(deadline) = self.deadline else { return steps.await };
+        if let Ok(outcome) = timeout_at(deadline, steps).await {
+            return outcome;
+        }
+        let timed_out = || self.diagnosis.timed_out(self.control.addresses().is_ok());
+        Err(self.blocked().await.unwrap_or_else(timed_out))
+    }
+
+    /// Gives up early on `steps` if UCX's connection for data turns out not to get through.
+    async fn unless_blocked<T>(&self, steps: impl Future<Output = Result<T>>) -> Result<T> {
+        let watch = async {
+            let mut suspected = false;
+            loop {
+                sleep(self.diagnosis.wait() / 2).await;
+                // Twice running, since the peer may have answered only a moment ago.
+                match self.blocked().await {
+                    Some(error) if suspected => return error,
+                    found => suspected = found.is_some(),
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = steps => outcome,
+            error = watch => Err(error),
+        }
+    }
+
+    async fn blocked(&self) -> Option<Error> {
+        let local = self.control.addresses().ok().map(|(local, _)| local);
+        self.diagnosis.blocked(local, self.worker.data_port()).await
     }
 
     /// Once it has our greeting, a Python peer may answer, send and leave before this task next runs.
     /// UCX then drops an answer that no receive awaits, and says nothing more of the endpoint. So the
     /// receive and the questions come before the greeting.
-    async fn greet(&self) -> Result<Greeted> {
+    async fn greet(&self, socket: Option<UcxSocket>) -> Result<Greeted> {
         let (stream, mut greeting) = (self.stream(), hello::greeting(hello::rust_tag(self.id)));
         let tag = async { hello::read_greeting(&stream.read(hello::GREETING_LEN).await?) };
-        if self.listened {
-            let asked = self.ask().await?;
+        if self.diagnosis.listened() {
+            let asked = self.ask()?;
             greeting.resize(hello::GREETING_LEN + hello::GREETING_PADDING, 0);
             let (tag, ()) = tokio::try_join!(biased; tag, stream.write(greeting))?;
-            return Ok(Greeted { tag, ..asked });
+            return Ok(Greeted { tag, socket, ..asked });
         }
-        let (tag, asked) = (tag.await?, self.ask().await?);
+        let (tag, asked) = (tag.await?, self.ask()?);
+        let socket = socket::adopt(&self.resources, asked.local_addr.port(), asked.peer_addr).await;
         stream.write(greeting).await?;
         if hello::is_rust(tag) {
             stream.read(hello::GREETING_PADDING).await?;
         }
-        Ok(Greeted { tag, ..asked })
+        Ok(Greeted { tag, socket, ..asked })
     }
 
-    async fn ask(&self) -> Result<Greeted> {
+    fn ask(&self) -> Result<Greeted> {
         let unreachable = |status| self.stream().unreachable(status);
         let (local_addr, peer_addr) = self.control.addresses().map_err(unreachable)?;
         let lanes = self.control.lanes().map_err(unreachable)?;
-        let socket = socket::adopt(&self.resources, local_addr, peer_addr).await;
-        Ok(Greeted { tag: 0, local_addr, peer_addr, lanes, socket })
+        Ok(Greeted { tag: 0, local_addr, peer_addr, lanes, socket: None })
     }
 
     fn with_python(self, greeted: Greeted) -> Connection {
@@ -126,7 +172,7 @@ impl Handshake {
         let session = python::Session::new(greeted.peer_addr, ours);
         let link = Link::new(self.resources.clone(), &self.control, route, session);
         let socket = greeted.socket;
-        let endpoints = Endpoints::new(self.control, None, self.busy);
+        let endpoints = Endpoints::new(self.control, None, self.worker.settle(true), self.busy);
         self.resources.runtime().spawn(python::supervise(link.clone(), endpoints, theirs, socket));
         Connection::Python(Arc::new(PythonPeer::new(link, ours, theirs)))
     }
@@ -141,7 +187,7 @@ impl Handshake {
         let lanes = data.lanes().map_err(|status| stream.unreachable(status))?;
         if peer.newest_version >= 3
             && let Err(error) =
-                agreement::check_segments(&lanes, &ours.properties, &peer.properties, &self.name)
+                agreement::check(&lanes, &ours.properties, &peer.properties, stream.peer())
         {
             stream.flush().await;
             return Err(error);
@@ -150,7 +196,12 @@ impl Handshake {
         (route.their_id, route.ledger) = (greeted.tag as u32, ledger);
         route.link.version = peer.newest_version.min(hello::NEWEST_VERSION);
         route.link.direct = remote.is_some();
-        let terms = Terms { listened: self.listened, their_limits: peer.limits, borrower, remote };
+        let terms = Terms {
+            listened: self.diagnosis.listened(),
+            their_limits: peer.limits,
+            borrower,
+            remote,
+        };
         let session = native::Session::new(resources.config(), &route, data.id(), terms);
         let link = Link::new(resources.clone(), data, route, session);
 
@@ -178,19 +229,10 @@ impl Handshake {
     }
 
     async fn exchange_hellos(&self, stream: &Stream<'_>, ours: &Hello) -> Result<Hello> {
-        let version = ucp::load()?.version;
         let theirs = stream.exchange(&ours.encode()).await?;
         let agreed = Hello::decode(&theirs).and_then(|theirs| match theirs.ucx == ours.ucx {
             true => Ok(theirs),
-            // Such a pair can pass small messages and then hang or abort on a large one.
-            false => Err(error!(
-                Protocol,
-                "{} runs UCX {}.{} and this process runs {version}, but different UCX releases do not \
-                 work together; install the same one on both",
-                self.name,
-                theirs.ucx.0,
-                theirs.ucx.1
-            )),
+            false => Err(agreement::other_release(stream.peer(), theirs.ucx)),
         });
         if agreed.is_err() {
             // So that the peer sees the same cause, and not just a reset.
@@ -217,7 +259,7 @@ impl Handshake {
     }
 
     fn stream(&self) -> Stream<'_> {
-        Stream::new(&self.resources, &self.control, &self.name)
+        Stream::new(&self.resources, &self.control, &self.diagnosis)
     }
 }
 

@@ -1,13 +1,14 @@
 //! Making connections: listening, dialling, the handshake, and the move to shared memory.
 
 mod agreement;
+mod diagnosis;
 mod dial;
 mod handshake;
 mod listen;
-mod network;
 mod shared_memory;
 mod socket;
 mod stream;
+mod tcp_table;
 
 pub(crate) use dial::{dial, resolve};
-pub(crate) use listen::admit;
+pub(crate) use listen::{admit, bind};

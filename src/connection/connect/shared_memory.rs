@@ -100,7 +100,7 @@ impl Negotiation<'_> {
     /// Exchanges invitations to each side's worker, and then answers to them.
     async fn invite(&self, worker: Result<(LocalWorker, Vec<u8>)>) -> Result<Outcome> {
         let Self { resources, workers, stream, peer } = self;
-        let name = stream.name();
+        let name = stream.peer();
         let ledger = worker.as_ref().ok().and_then(|_| {
             let buffer = (peer.newest_version >= 3).then(|| peer.limits.eager_budget());
             let ledger = resources.lender().open_ledger(resources.config().max_lent, buffer);

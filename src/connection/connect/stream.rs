@@ -1,8 +1,10 @@
 //! The steps of a handshake, which travel on the stream of the endpoint that makes the connection.
 
+use std::net::SocketAddr;
+
 use bytes::Buf;
 
-use super::network;
+use super::diagnosis::Diagnosis;
 use crate::connection::resources::Resources;
 use crate::memory::{AnyBuffer, Region, Stage};
 use crate::progress::Endpoint;
@@ -13,17 +15,20 @@ use crate::{Error, Result};
 pub(super) struct Stream<'a> {
     resources: &'a Resources,
     endpoint: &'a Endpoint,
-    /// What errors call the peer.
-    name: &'a str,
+    diagnosis: &'a Diagnosis,
 }
 
 impl<'a> Stream<'a> {
-    pub(super) fn new(resources: &'a Resources, endpoint: &'a Endpoint, name: &'a str) -> Self {
-        Self { resources, endpoint, name }
+    pub(super) fn new(
+        resources: &'a Resources,
+        endpoint: &'a Endpoint,
+        diagnosis: &'a Diagnosis,
+    ) -> Self {
+        Self { resources, endpoint, diagnosis }
     }
 
-    pub(super) fn name(&self) -> &str {
-        self.name
+    pub(super) fn peer(&self) -> SocketAddr {
+        self.diagnosis.peer()
     }
 
     /// Sends one step, and receives the peer's.
@@ -55,7 +60,7 @@ impl<'a> Stream<'a> {
     }
 
     pub(super) fn unreachable(&self, status: Status) -> Error {
-        network::unreachable(self.resources, self.name, status)
+        self.diagnosis.failed(status)
     }
 
     /// UCX leaves a stream receive waiting when its endpoint has failed.

@@ -17,6 +17,7 @@ const FUNCTIONS: &[&str] = &[
     "ucp_config_(read|modify|release)",
     "ucp_worker_(create|destroy|query|progress|arm|get_efd|release_address|set_am_recv_handler)",
     "ucp_listener_(create|destroy|query|reject)",
+    "ucp_conn_request_query",
     "ucp_ep_(create|query|close_nbx|flush_nbx)",
     "ucp_(am_send|tag_send|tag_recv|tag_msg_recv|stream_send|stream_recv)_nbx",
     "ucp_tag_probe_nb",
@@ -28,7 +29,7 @@ const FUNCTIONS: &[&str] = &[
 const TYPES: &[&str] = &[
     "ucs_(log_func_rc|log_level|event_set_type)_t",
     "ucp_(feature|params_field|op_attr_t|send_am_flags|stream_recv_flags_t|dt_type|dt_iov_t)",
-    "ucp_(context_attr|worker_attr|listener_attr|ep_attr)_field",
+    "ucp_(context_attr|worker_attr|listener_attr|conn_request_attr|ep_attr)_field",
     "ucp_(worker|listener|ep|mem_map)_params_field",
     "ucp_(ep_params_flags_field|ep_close_flags_t|am_handler_param_field|am_recv_attr_t)",
 ];

@@ -1,0 +1,270 @@
+//! The workers on which connections start, and stay unless they move to shared memory.
+//!
+//! They are made as they are needed: one for each choice of [`Devices`], and then more, up to one for
+//! each of the runtime's threads, so that busy connections do not share a lock.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio::time::{sleep, timeout};
+
+use super::descriptors;
+use super::devices::{Devices, Interfaces};
+use crate::memory::{Keep, Region};
+use crate::progress::{Engine, Poller, shutdown};
+use crate::protocol::hello::ClientId;
+use crate::ucp::settings::{self, Scope, Setting};
+use crate::ucp::{self, Complaints, DataPort, PortRange, Status, Worker};
+use crate::{Result, error};
+
+/// An idle turn makes a system call on these workers.
+const BURST: u32 = 2;
+/// The pause before each look at a data port that UCX may have closed.
+const REPAIR_INTERVAL: Duration = Duration::from_millis(20);
+/// How often it is looked at regardless, since UCX's log may not be ours to hear.
+const UNHEARD_INTERVAL: Duration = Duration::from_secs(5);
+
+pub(crate) struct NetworkWorkers {
+    settings: Vec<Setting>,
+    runtime: Handle,
+    poller: Arc<Poller>,
+    client_id: ClientId,
+    /// It has no worker. It shows that UCX starts with these settings, and what memory it can move.
+    trial: Arc<ucp::Context>,
+    workers: Mutex<Vec<Arc<NetworkWorker>>>,
+    /// Held while a worker is made.
+    starting: tokio::sync::Mutex<()>,
+    drivers: mpsc::UnboundedSender<JoinHandle<()>>,
+}
+
+impl NetworkWorkers {
+    /// Also returns a future that ends once these have been dropped and their workers destroyed.
+    pub(super) fn new(
+        settings: &[Setting],
+        runtime: &Handle,
+        poller: &Arc<Poller>,
+    ) -> Result<(Arc<Self>, impl Future<Output = ()> + use<>)> {
+        let trial = open_context(settings, &Interfaces::list(settings)?.any_devices(), None)?;
+        let version = ucp::load()?.version;
+        let client_id = ClientId {
+            ucx: (version.major as u8, version.minor as u8),
+            unified_mode: settings::switch(settings, &["UNIFIED_MODE"]).unwrap_or(false),
+            all_devices: settings::switch(settings, &["CM_USE_ALL_DEVICES"]).unwrap_or(true),
+        };
+        let (drivers, mut started) = mpsc::unbounded_channel::<JoinHandle<()>>();
+        let stopped = async move {
+            while let Some(driver) = started.recv().await {
+                let _ = driver.await;
+            }
+        };
+        let workers = Self {
+            settings: settings.to_vec(),
+            runtime: runtime.clone(),
+            poller: poller.clone(),
+            client_id,
+            trial,
+            workers: Mutex::default(),
+            starting: tokio::sync::Mutex::default(),
+            drivers,
+        };
+        Ok((Arc::new(workers), stopped))
+    }
+
+    pub(super) fn client_id(&self) -> ClientId {
+        self.client_id
+    }
+
+    pub(crate) fn supports_cuda(&self) -> bool {
+        self.trial.supports_cuda()
+    }
+
+    /// Registers `region` for each worker. A later one registers it at first use, and UCX caches that.
+    pub(crate) fn register(&self, region: &Region) -> Result<Keep> {
+        let mut contexts: Vec<_> =
+            self.workers.lock().iter().map(|one| one.context.clone()).collect();
+        if contexts.is_empty() {
+            contexts.push(self.trial.clone());
+        }
+        let registrations = contexts.iter().map(|context| context.register(region));
+        Ok(Arc::new(registrations.collect::<Result<Vec<_>>>()?))
+    }
+
+    /// A worker with `devices`. With `busy`, the caller counts as a load on it from the start.
+    pub(super) async fn assign(
+        self: &Arc<Self>,
+        devices: Devices,
+        busy: bool,
+    ) -> Result<Assignment> {
+        let choose = |at_any_load: bool| self.choose(&devices, busy, at_any_load);
+        if let Some(assignment) = choose(false) {
+            return Ok(assignment);
+        }
+        let _turn = self.starting.lock().await;
+        if let Some(assignment) = choose(false) {
+            return Ok(assignment);
+        }
+        let fallback = choose(true);
+        let (workers, wanted, further) = (self.clone(), devices.clone(), fallback.is_some());
+        let starting = self.runtime.spawn_blocking(move || workers.start(wanted, further));
+        match starting.await.map_err(|_| shutdown())? {
+            Ok(worker) => {
+                let assignment = Assignment::new(&worker, busy);
+                self.workers.lock().push(worker);
+                Ok(assignment)
+            }
+            Err(cause) => {
+                let Some(fallback) = fallback else { return Err(cause) };
+                tracing::debug!("connections go on sharing the workers that exist: {cause}");
+                fallback.worker.is_last.store(true, Ordering::Relaxed);
+                Ok(fallback)
+            }
+        }
+    }
+
+    /// The least loaded worker with `devices`, unless it is better to make another.
+    fn choose(&self, devices: &Devices, busy: bool, at_any_load: bool) -> Option<Assignment> {
+        let workers = self.workers.lock();
+        let fitting: Vec<_> =
+            workers.iter().filter(|one| one.devices == *devices && one.is_reachable()).collect();
+        let best = fitting.iter().min_by_key(|one| one.load())?;
+        let enough = fitting.len() >= self.runtime.metrics().num_workers()
+            || fitting.iter().any(|one| one.is_last.load(Ordering::Relaxed));
+        (at_any_load || enough || best.load() == 0).then(|| Assignment::new(best, busy))
+    }
+
+    /// This blocks for milliseconds. A `further` worker takes only what others can spare.
+    fn start(&self, devices: Devices, further: bool) -> Result<Arc<NetworkWorker>> {
+        let (range, addresses) = (PortRange::new(&self.settings), devices.addresses());
+        let need = if further { &descriptors::WORKER } else { &descriptors::FIRST_WORKER };
+        let _reservation = need.try_reserve()?;
+        let allowed = !further || range.has_spare(addresses);
+        for port in range.free(addresses).take_while(|_| allowed) {
+            let context = open_context(&self.settings, &devices, Some(port))?;
+            let worker = match Worker::with_client_id(context.clone(), self.client_id.encode()) {
+                Err(error) if Status::behind(&error) == Some(Status::BUSY) => continue,
+                outcome => outcome?,
+            };
+            let ports = addresses.iter().filter_map(|&ip| DataPort::find((ip, port).into()));
+            let ports = Vec::from_iter(ports);
+            let (engine, driver) = Engine::start(worker, &self.poller, BURST)?;
+            let _ = self.drivers.send(driver);
+            let mut watchers = JoinSet::new();
+            for &port in &ports {
+                watchers.spawn_on(watch_port(engine.clone(), port), &self.runtime);
+            }
+            let (devices, load, is_last) = (devices.clone(), Arc::default(), false.into());
+            return Ok(Arc::new(NetworkWorker {
+                devices,
+                context,
+                engine,
+                ports,
+                load,
+                is_last,
+                _watchers: watchers,
+            }));
+        }
+        Err(match range.bounds() {
+            Some(ports) => error!(
+                AddressInUse,
+                "no port of UCX_TCP_PORT_RANGE, {}-{}, is free; widen it: each process on a host takes \
+                 one, which stays taken for a minute after it exits",
+                ports.start(),
+                ports.end()
+            ),
+            None => error!(AddressInUse, "no port is free; widen `net.ipv4.ip_local_port_range`"),
+        })
+    }
+}
+
+/// No two workers share a context, for the reason that those for shared memory do not.
+fn open_context(
+    settings: &[Setting],
+    devices: &Devices,
+    port: Option<u16>,
+) -> Result<Arc<ucp::Context>> {
+    let mut options = settings::to_apply(settings, Scope::Network);
+    options.extend(devices.options().iter().cloned());
+    options.extend(port.map(|port| ("TCP_PORT_RANGE".into(), port.to_string())));
+    match ucp::Context::new(&options) {
+        Ok(context) if context.has_network() => Ok(context),
+        Err(error) if Status::behind(&error) != Some(Status::NO_DEVICE) => Err(error),
+        _ => Err(Interfaces::list(settings)?.explain_no_transport()),
+    }
+}
+
+/// Cleans up if UCX closes `port`, which it does just after it has complained.
+async fn watch_port(engine: Arc<Engine>, port: DataPort) {
+    let mut complaints = Complaints::subscribe();
+    while port.is_open() {
+        let _ = timeout(UNHEARD_INTERVAL, complaints.changed()).await;
+        sleep(REPAIR_INTERVAL).await;
+    }
+    let forget = || engine.lock().worker().map(|worker| worker.forget_port(&port));
+    let Ok(mut forgotten) = forget() else { return };
+    let address = port.address();
+    tracing::warn!("UCX closed its port {address} for lack of descriptors; raise `ulimit -n`");
+    while !forgotten {
+        sleep(REPAIR_INTERVAL).await;
+        forgotten = forget().unwrap_or(true);
+    }
+}
+
+struct NetworkWorker {
+    devices: Devices,
+    context: Arc<ucp::Context>,
+    engine: Arc<Engine>,
+    ports: Vec<DataPort>,
+    /// Each connection whose data goes through this worker has a clone.
+    load: Arc<()>,
+    /// Making another with these devices has failed.
+    is_last: AtomicBool,
+    _watchers: JoinSet<()>,
+}
+
+impl NetworkWorker {
+    /// If not, it keeps its connections and listeners, and another takes its place for new ones.
+    fn is_reachable(&self) -> bool {
+        self.ports.iter().all(DataPort::is_open)
+    }
+
+    fn load(&self) -> usize {
+        Arc::strong_count(&self.load) - 1
+    }
+}
+
+impl Drop for NetworkWorker {
+    fn drop(&mut self) {
+        self.engine.stop();
+    }
+}
+
+/// A connection's or a listener's place on a worker.
+pub(crate) struct Assignment {
+    worker: Arc<NetworkWorker>,
+    _load: Option<Arc<()>>,
+}
+
+impl Assignment {
+    fn new(worker: &Arc<NetworkWorker>, busy: bool) -> Self {
+        Self { worker: worker.clone(), _load: busy.then(|| worker.load.clone()) }
+    }
+
+    pub(super) fn engine(&self) -> &Arc<Engine> {
+        &self.worker.engine
+    }
+
+    /// Where the worker accepts data over TCP, if it does.
+    pub(super) fn data_port(&self) -> Option<u16> {
+        self.worker.ports.first().map(|port| port.address().port())
+    }
+
+    /// The same place, for a connection whose data is now known to go through the worker, or not to.
+    pub(super) fn settle(&self, busy: bool) -> Self {
+        Self::new(&self.worker, busy)
+    }
+}
