@@ -1,5 +1,7 @@
 //! The loaded UCX, in a form that a child can send and a report can print.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
 use super::Table;
@@ -29,7 +31,43 @@ struct Setting {
     file: Option<String>,
 }
 
+/// A setting that two processes do not have alike.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Difference {
+    /// With `UCX_`.
+    pub name: String,
+    /// Its value in each, unless that is UCX's default.
+    pub values: [Option<String>; 2],
+}
+
 impl Installation {
+    /// The value of a setting, named with `UCX_`, for connections between hosts.
+    pub fn value_of(&self, name: &str) -> Option<&str> {
+        Some(&self.setting(name)?.value)
+    }
+
+    /// The `ucx.conf` that a setting's value comes from.
+    pub fn file_that_sets(&self, name: &str) -> Option<&str> {
+        self.setting(name)?.file.as_deref()
+    }
+
+    fn setting(&self, name: &str) -> Option<&Setting> {
+        self.settings
+            .iter()
+            .find(|setting| setting.name == name && setting.scope != "shared memory")
+    }
+
+    /// The settings that are not the same here and in `other`.
+    pub fn compare(&self, other: &Self) -> Vec<Difference> {
+        let all = self.settings.iter().chain(&other.settings);
+        let names: BTreeSet<_> = all.map(|setting| &setting.name).collect();
+        let pairs = names.into_iter().map(|name| Difference {
+            name: name.clone(),
+            values: [self, other].map(|side| side.value_of(name).map(String::from)),
+        });
+        pairs.filter(|Difference { values: [ours, theirs], .. }| ours != theirs).collect()
+    }
+
     /// The settings that differ from UCX's defaults, with who set each.
     pub fn settings_table(&self) -> Table {
         let row = |Setting { name, value, set_by, scope, file }: &Setting| {

@@ -25,7 +25,7 @@ use tokio::time::timeout;
 pub use build::Build;
 pub use children::Children;
 pub use fetch::fetch_ucx;
-pub use installation::Installation;
+pub use installation::{Difference, Installation};
 pub use inventory::Inventory;
 pub use parent::Parent;
 pub use pattern::Pattern;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::program::{info, run};
+use crate::program::{Output, finish, info, read_through, run};
 
 fn problem<'a>(report: &'a Value, words: &str) -> Option<&'a Value> {
     let problems = report["problems"].as_array().unwrap();
@@ -63,4 +63,55 @@ async fn without_ucx_it_still_reports_and_then_fails() {
     assert_eq!(report["ucx"], Value::Null);
     assert_eq!(report["self_test"]["host"]["result"], "skipped");
     assert!(problem(&report, "LIBUCX_DIR").is_some(), "{report}");
+}
+
+#[tokio::test]
+async fn a_setting_from_a_file_is_shown_with_the_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().canonicalize().unwrap().join("ucx.conf");
+    std::fs::write(&file, "UCX_TLS=tcp\n").unwrap();
+    let output = run(info("").env("UCX_CONFIG_DIR", folder.path())).await;
+    let (file, stdout) = (file.display(), &output.succeeded().stdout);
+    assert!(stdout.contains(&format!("tcp (set by the file {file})")), "{stdout}");
+    assert!(stdout.contains(&format!("remove UCX_TLS from {file}")), "{stdout}");
+}
+
+#[tokio::test]
+async fn a_ucx_that_cannot_start_is_not_said_to_be_missing() {
+    let report = run(info("--json").env("UCX_TLS", "^tcp")).await.json();
+    assert_eq!(problem(&report, "no network transport").unwrap()["remedy"], "allow `tcp` in it");
+}
+
+/// The client's output and the listener's, each side with its own variables.
+async fn two_sided(client: &[(&str, &str)], listener: &[(&str, &str)]) -> [Output; 2] {
+    let mut listening =
+        info("--listen 127.0.0.1:0").envs(listener.iter().copied()).spawn().unwrap();
+    let stderr = listening.stderr.as_mut().unwrap();
+    read_through(stderr, "Listening at ").await;
+    let flags = format!("--connect {}", read_through(stderr, "\n").await);
+    [run(info(&flags).envs(client.iter().copied())).await, finish(listening).await]
+}
+
+#[tokio::test]
+async fn both_sides_of_a_test_show_the_path_its_speed_and_what_differs() {
+    for output in two_sided(&[("UCX_TLS", "tcp")], &[]).await {
+        assert_eq!(output.succeeded().row("Path"), "TCP (tcp/lo), verified");
+        assert!(output.row("UCX_TLS").starts_with("tcp on the client"));
+        assert!(output.row("Latency").contains(" us") && output.row("Bandwidth").ends_with("/s"));
+    }
+}
+
+#[tokio::test]
+async fn both_sides_of_a_test_show_the_step_that_failed() {
+    for output in two_sided(&[], &[("UCX_UNIFIED_MODE", "y")]).await {
+        output.failed_with("do not work");
+        assert!(output.row("Failed step").starts_with("connecting with UCX"));
+        assert_eq!(output.row("UCX_UNIFIED_MODE"), "unset on the client, y on the listener");
+        assert!(output.row("Listener's log").contains("UCX_UNIFIED_MODE is y here and n at"));
+    }
+    for output in two_sided(&[], &[("UCX_TLS", "^tcp")]).await {
+        output.failed_with("do not work");
+        assert_eq!(output.row("Failed step"), "starting UCX on the listener");
+        assert_eq!(output.row("Remedy"), "allow `tcp` in it");
+    }
 }

@@ -20,6 +20,23 @@ impl Problem {
         Self { problem: problem.into(), remedy: remedy.into() }
     }
 
+    /// The library's errors give the cause, a semicolon, and the remedy.
+    pub fn from_error(text: &str) -> Self {
+        let (problem, remedy) =
+            text.split_once("; ").unwrap_or((text, "run again with UCX_LOG_LEVEL=info"));
+        Self::new(problem, remedy)
+    }
+
+    /// Puts first among the remedies those of `variables` that a `ucx.conf` sets.
+    fn suspecting_files(mut self, variables: &[&str], ucx: &Ucx) -> Self {
+        for name in variables {
+            if let Some(file) = ucx.installation.file_that_sets(name) {
+                self.remedy = format!("remove {name} from {file}; failing that, {}", self.remedy);
+            }
+        }
+        self
+    }
+
     /// Puts first among the remedies those of `variables` that the user has set.
     fn suspecting(mut self, variables: &[&str]) -> Self {
         let set: Vec<_> = variables
@@ -34,8 +51,7 @@ impl Problem {
 }
 
 pub fn no_ucx(error: &anyhow::Error) -> Problem {
-    Problem::new(ucx_comm::tools::describe(error), "install UCX 1.18 or later, as --fetch-ucx does")
-        .suspecting(&["LIBUCX_DIR", "UCX_TLS", "UCX_NET_DEVICES"])
+    Problem::from_error(&ucx_comm::tools::describe(error))
 }
 
 pub fn no_nvml(error: &impl Display) -> Problem {
@@ -55,24 +71,24 @@ pub fn no_cuda() -> Problem {
         .suspecting(&["UCX_TLS"])
 }
 
-pub fn of_host(test: &SelfTest) -> Option<Problem> {
+pub fn of_host(test: &SelfTest, ucx: Option<&Ucx>) -> Option<Problem> {
+    const RULE_OUT_SHARED_MEMORY: [&str; 5] = [
+        "UCX_TLS",
+        "UCX_SHM_DEVICES",
+        "UCX_MM_ERROR_HANDLING",
+        "UCX_SYSV_ERROR_HANDLING",
+        "UCX_POSIX_ERROR_HANDLING",
+    ];
     Some(match test {
         SelfTest::Failed { error } => {
-            let remedy = "check that the loopback interface is up, and try UCX_LOG_LEVEL=info";
-            Problem::new(format!("host data did not get through: {error}"), remedy)
-                .suspecting(&["UCX_TLS", "UCX_NET_DEVICES"])
+            Problem::from_error(&format!("host data did not get through: {error}"))
         }
         SelfTest::Verified(route) if !route.is(Transport::SharedMemory) => Problem::new(
             format!("host data goes by {} within this host, not shared memory", route.transport),
             "make room in /dev/shm and allow System V shared memory (Docker: --shm-size)",
         )
-        .suspecting(&[
-            "UCX_TLS",
-            "UCX_SHM_DEVICES",
-            "UCX_MM_ERROR_HANDLING",
-            "UCX_SYSV_ERROR_HANDLING",
-            "UCX_POSIX_ERROR_HANDLING",
-        ]),
+        .suspecting_files(&RULE_OUT_SHARED_MEMORY, ucx?)
+        .suspecting(&RULE_OUT_SHARED_MEMORY),
         _ => return None,
     })
 }
@@ -105,12 +121,12 @@ pub fn of_infiniband(ucx: &Ucx) -> Option<Problem> {
     })
 }
 
-pub fn of_segment_sizes() -> Option<Problem> {
-    let name = ["UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"]
-        .into_iter()
-        .find(|name| env::var(name).is_ok_and(|size| !size.eq_ignore_ascii_case("64k")))?;
+pub fn of_segment_sizes(ucx: &Ucx) -> Option<Problem> {
+    let name = ["UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"].into_iter().find(|name| {
+        ucx.installation.value_of(name).is_some_and(|size| !size.eq_ignore_ascii_case("64k"))
+    })?;
     Some(Problem::new(
-        format!("{name} is set: small segments slow TCP, and one too large crashes its receiver"),
+        format!("{name} is set: small segments slow TCP, and large ones can crash a Python peer"),
         &format!("unset {name}, or give it the same value on every peer"),
     ))
 }

@@ -69,10 +69,10 @@ impl Findings {
             }
             Some(_) => probe::self_test(true).await.into(),
         };
-        problems.extend(diagnosis::of_host(&host));
+        problems.extend(diagnosis::of_host(&host, ucx.as_ref()));
         problems.extend(diagnosis::of_device(&device));
         problems.extend(ucx.as_ref().and_then(diagnosis::of_infiniband));
-        problems.extend(diagnosis::of_segment_sizes());
+        problems.extend(ucx.as_ref().and_then(diagnosis::of_segment_sizes));
 
         Self {
             build: Build::CURRENT,
@@ -130,9 +130,7 @@ impl Findings {
 impl SelfTest {
     fn describe(&self) -> String {
         match self {
-            Self::Verified(Route { transport, lanes }) => {
-                format!("{transport} ({}), verified", lanes.join(", "))
-            }
+            Self::Verified(route) => format!("{route}, verified"),
             Self::Failed { .. } => "failed".into(),
             Self::Skipped { reason } => format!("skipped: {reason}"),
         }

@@ -1,16 +1,22 @@
 //! Everything that touches UCX, done in child processes so that a crash or a hang is a finding.
 
-use std::net::SocketAddr;
-use std::time::Duration;
+use std::fmt;
+use std::fs::File;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 use ucx_comm::tools::{Children, Installation, Inventory, Parent, Pattern};
-use ucx_comm::{Context, Endpoint, Frame, Tag, Transport};
+use ucx_comm::{Context, Endpoint, ErrorKind, Frame, Tag, Transport};
 
-const DEADLINE: Duration = Duration::from_secs(30);
+/// Longer than `connect_timeout`, whose error says more.
+const DEADLINE: Duration = Duration::from_secs(40);
+/// How long each of latency and bandwidth is measured.
+const MEASURING: Duration = Duration::from_millis(500);
 const TAG: Tag = Tag(0);
 /// One size that travels inside a record, and one that waits for its receiver.
 const SIZES: [usize; 2] = [8, 4 << 20];
@@ -18,8 +24,13 @@ const SIZES: [usize; 2] = [8, 4 << 20];
 #[derive(Debug, Serialize, Deserialize)]
 enum Task {
     Survey,
-    Echo,
-    Send { address: SocketAddr, device: bool },
+    Echo(SocketAddr),
+    /// Answers once when it has connected, and again with the speed.
+    Measure(SocketAddr),
+    Send {
+        address: SocketAddr,
+        device: bool,
+    },
 }
 
 /// The loaded UCX, and what it can do.
@@ -38,6 +49,20 @@ pub struct Route {
     pub lanes: Vec<String>,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Speed {
+    #[serde(flatten)]
+    pub route: Route,
+    pub latency_seconds: f64,
+    pub bytes_per_second: f64,
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.transport, self.lanes.join(", "))
+    }
+}
+
 impl Route {
     pub fn is(&self, transport: Transport) -> bool {
         self.transport == transport.to_string()
@@ -45,19 +70,44 @@ impl Route {
 }
 
 pub async fn survey() -> Result<Ucx> {
-    ask(&mut Children::default(), "the UCX survey", Task::Survey).await
+    ask(&mut Children::default(), "the UCX survey", Task::Survey, |_| {}).await
 }
 
 /// Sends host or device data to another process and back.
 pub async fn self_test(device: bool) -> Result<Route> {
     let mut children = Children::default();
-    let address = ask(&mut children, "the server", Task::Echo).await?;
-    ask(&mut children, "the client", Task::Send { address, device }).await
+    let task = Task::Echo((Ipv4Addr::LOCALHOST, 0).into());
+    let address = ask(&mut children, "the server", task, |_| {}).await?;
+    ask(&mut children, "the client", Task::Send { address, device }, |_| {}).await
 }
 
-async fn ask<A: DeserializeOwned>(children: &mut Children, name: &str, task: Task) -> Result<A> {
-    let child = children.spawn(name, |_| {})?;
+/// Starts a process that echoes one client, and writes its warnings to `log`.
+pub async fn serve(children: &mut Children, address: SocketAddr, log: File) -> Result<SocketAddr> {
+    let prepare = |command: &mut Command| _ = command.stderr(log);
+    ask(children, "the listener", Task::Echo(address), prepare).await
+}
+
+/// Starts a process that connects, and goes on to measure the [`speed`].
+pub async fn connect(children: &mut Children, address: SocketAddr) -> Result<()> {
+    ask(children, "the client", Task::Measure(address), |_| {}).await
+}
+
+pub async fn speed(children: &mut Children) -> Result<Speed> {
+    answer(children, "the client").await
+}
+
+async fn ask<A: DeserializeOwned>(
+    children: &mut Children,
+    name: &str,
+    task: Task,
+    prepare: impl FnOnce(&mut Command),
+) -> Result<A> {
+    let child = children.spawn(name, prepare)?;
     children.send(child, &task).await?;
+    answer(children, name).await
+}
+
+async fn answer<A: DeserializeOwned>(children: &mut Children, name: &str) -> Result<A> {
     let Ok(answer) = timeout(DEADLINE, children.next()).await else {
         bail!("{name} did not answer within {DEADLINE:?}");
     };
@@ -76,16 +126,26 @@ pub async fn run(parent: &mut Parent) -> Result<()> {
             };
             parent.send(&ucx).await
         }
-        Task::Echo => {
-            let listener = context.listen("127.0.0.1:0").await?;
+        Task::Echo(address) => {
+            let listener = context.listen(address).await?;
             parent.send(&listener.local_addr()).await?;
             let endpoint = listener.accept().await?;
-            for _ in SIZES {
-                let frame = endpoint.recv(TAG).await?;
-                endpoint.send(TAG, frame).await?;
+            loop {
+                match endpoint.recv(TAG).await {
+                    Err(error) if error.kind() == ErrorKind::Closed => return Ok(()),
+                    frame => drop(endpoint.send(TAG, frame?).await?),
+                }
             }
-            endpoint.closed().await;
-            Ok(())
+        }
+        Task::Measure(address) => {
+            let endpoint = context.connect(address).await?;
+            parent.send(&()).await?;
+            let route = send(&endpoint, false).await?;
+            let [small, large] = SIZES;
+            let latency_seconds = one_way_seconds(&endpoint, small).await?;
+            let bytes_per_second = large as f64 / one_way_seconds(&endpoint, large).await?;
+            endpoint.close().await?;
+            parent.send(&Speed { route, latency_seconds, bytes_per_second }).await
         }
         Task::Send { address, device } => {
             let endpoint = context.connect(address).await?;
@@ -110,6 +170,17 @@ async fn send(endpoint: &Endpoint, device: bool) -> Result<Route> {
     let transports = endpoint.transports();
     let transport = transports.device().filter(|_| device).unwrap_or(transports.host());
     Ok(Route { transport: transport.to_string(), lanes: transports.lanes().to_vec() })
+}
+
+/// Half of the mean round trip.
+async fn one_way_seconds(endpoint: &Endpoint, len: usize) -> Result<f64> {
+    let (mut buffer, mut trips, start) = (vec![1; len], 0, Instant::now());
+    while trips == 0 || start.elapsed() < MEASURING {
+        buffer = endpoint.send(TAG, buffer).await?;
+        buffer = endpoint.recv_into(TAG, buffer).await?.0;
+        trips += 1;
+    }
+    Ok(start.elapsed().as_secs_f64() / f64::from(2 * trips))
 }
 
 async fn host_round_trip(endpoint: &Endpoint, bytes: Vec<u8>) -> Result<Vec<u8>> {
