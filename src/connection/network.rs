@@ -190,7 +190,10 @@ fn open_context(
     let mut options = settings::to_apply(settings, Scope::Network);
     options.extend(devices.options().iter().cloned());
     options.extend(port.map(|port| ("TCP_PORT_RANGE".into(), port.to_string())));
-    match ucp::Context::new(&options) {
+    // UCX warns of each device that is named but absent: news only once, and only of the user's names.
+    let open = || ucp::Context::new(&options);
+    let is_news = port.is_none() && devices.options().iter().all(|(name, _)| name != "NET_DEVICES");
+    match if is_news { open() } else { ucp::quietly(open) } {
         Ok(context) if context.has_network() => Ok(context),
         Err(error) if Status::behind(&error) != Some(Status::NO_DEVICE) => Err(error),
         _ => Err(Interfaces::list(settings)?.explain_no_transport()),

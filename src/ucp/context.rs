@@ -52,9 +52,8 @@ impl Context {
         };
         let mut raw = null_mut();
         let complaints = Complaints::from_now();
-        // SAFETY: the parameters and the configuration are valid for the call. UCX warns of each device
-        // and transport that is allowed but absent, and the caller reports what matters of that.
-        let status = quietly(|| unsafe {
+        // SAFETY: the parameters and the configuration are valid for the call.
+        let status = unsafe {
             (api.ucp_init_version)(
                 sys::UCP_API_MAJOR,
                 sys::UCP_API_MINOR,
@@ -62,7 +61,7 @@ impl Context {
                 config.raw,
                 &mut raw,
             )
-        });
+        };
         Status::check(status).map_err(|status| {
             let cause = complaints.on_this_thread().unwrap_or_default();
             status.explain(ErrorKind::UcxUnavailable, "UCX cannot start", &cause)

@@ -28,7 +28,7 @@ pub(crate) use data_port::{DataPort, PortRange};
 pub(crate) use endpoints::{Destination, EndpointId, Lane};
 pub(crate) use listeners::ConnectionRequest;
 pub(crate) use payload::Payload;
-pub(crate) use process::{EXIT_WAIT, Freeze, freeze_at_exit, load};
+pub(crate) use process::{EXIT_WAIT, Freeze, freeze_at_exit, load, quietly};
 pub(crate) use request::{Completion, Request};
 pub(crate) use requests::Exposed;
 pub(crate) use scheduler::preemptions;

@@ -110,7 +110,7 @@ fn freeze(running: &Weak<dyn Freeze>) {
 }
 
 /// Logs what UCX says during `calls` at debug level, for complaints that are expected.
-pub(super) fn quietly<T>(calls: impl FnOnce() -> T) -> T {
+pub(crate) fn quietly<T>(calls: impl FnOnce() -> T) -> T {
     let outer = QUIET.replace(true);
     let output = calls();
     QUIET.set(outer);

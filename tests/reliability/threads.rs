@@ -1,6 +1,5 @@
 //! The network workers of a context on a multi-thread runtime.
 
-use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::{fs, process};
 
@@ -10,6 +9,7 @@ use ucx_comm::{Context, Endpoint};
 use crate::common::{ANY_PORT, assert_echoes, echo, print_warnings, serve_echoes};
 use crate::support::netns::Hosts;
 use crate::support::{Control, Flavor, Link, Role, eventually, run};
+use crate::usage::listening_ports;
 
 /// More than the threads of [`Flavor::MultiThread`].
 const LINKS: usize = 6;
@@ -24,7 +24,7 @@ fn connections_are_spread_over_a_worker_for_each_thread_and_outlive_their_listen
             tokio::spawn(echo(listener.accept().await.unwrap()));
         }
         drop(listener);
-        parent.tell(data_ports().len());
+        parent.tell(listening_ports(process::id()).len());
         parent.hear().await
     };
     let one = Role::new(body);
@@ -54,7 +54,7 @@ fn netns_a_narrow_port_range_makes_do_with_fewer_workers() {
         }
         drop(listener);
         join_all(links.iter().map(assert_echoes)).await;
-        assert_eq!(Vec::from_iter(data_ports()), expected);
+        assert_eq!(Vec::from_iter(listening_ports(process::id())), expected);
     });
     run(async {
         let hosts = Hosts::new();
@@ -98,7 +98,9 @@ fn a_worker_whose_port_ucx_has_closed_is_replaced() {
         print_warnings();
         let context = Link::Tcp.context();
         let listener = context.listen(ANY_PORT).await.unwrap();
-        let port = data_ports().into_iter().find(|&port| port != listener.local_addr().port());
+        let port = listening_ports(process::id())
+            .into_iter()
+            .find(|&port| port != listener.local_addr().port());
         let files: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
         parent.tell((listener.local_addr(), port.unwrap()));
         parent.hear::<()>().await;
@@ -120,16 +122,4 @@ fn a_worker_whose_port_ucx_has_closed_is_replaced() {
 
 async fn connect_all(context: &Context, address: SocketAddr) -> Vec<Endpoint> {
     join_all([(); LINKS].map(async |()| context.connect(address).await.unwrap())).await
-}
-
-/// The ports on which this process listens. Each network worker has one.
-fn data_ports() -> BTreeSet<u16> {
-    const LISTENING: &str = "0A";
-    let files = fs::read_dir(format!("/proc/{}/fd", process::id())).unwrap();
-    let ours: Vec<_> = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok()).collect();
-    let table = fs::read_to_string("/proc/self/net/tcp").unwrap();
-    let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
-    rows.filter(|row| row[3] == LISTENING && ours.contains(&format!("socket:[{}]", row[9]).into()))
-        .map(|row| u16::from_str_radix(row[1].split_once(':').unwrap().1, 16).unwrap())
-        .collect()
 }

@@ -2,6 +2,7 @@
 //!
 //! Tests share their own process, so they measure children.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 use std::{fs, process};
 
@@ -20,6 +21,18 @@ pub async fn core_share(work: impl Future<Output = ()>) -> f64 {
 
 pub fn descriptors(pid: u32) -> usize {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+}
+
+/// The IPv4 ports on which the process listens. Each network worker has one.
+pub fn listening_ports(pid: u32) -> BTreeSet<u16> {
+    const LISTENING: &str = "0A";
+    let files = fs::read_dir(format!("/proc/{pid}/fd")).unwrap();
+    let own: Vec<_> = files.filter_map(|file| fs::read_link(file.ok()?.path()).ok()).collect();
+    let table = fs::read_to_string(format!("/proc/{pid}/net/tcp")).unwrap();
+    let rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| row[3] == LISTENING && own.contains(&format!("socket:[{}]", row[9]).into()))
+        .map(|row| u16::from_str_radix(row[1].split_once(':').unwrap().1, 16).unwrap())
+        .collect()
 }
 
 /// Bytes of private memory in RAM.

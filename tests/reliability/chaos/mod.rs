@@ -17,7 +17,7 @@ use tokio::time::sleep;
 
 use self::node::{Command, Event, Setup, Target};
 use crate::support::{Flavor, Link, MIB, Peer, Role, Runner, eventually, within};
-use crate::usage::{attached_segments, descriptors, resident, segment_creators};
+use crate::usage::{attached_segments, descriptors, listening_ports, resident, segment_creators};
 
 #[test]
 fn nothing_is_lost_while_peers_are_killed_and_stopped() {
@@ -266,6 +266,7 @@ impl Ledger {
 #[derive(Debug)]
 struct Usage {
     descriptors: usize,
+    ports: usize,
     segments: usize,
     resident: usize,
 }
@@ -274,6 +275,7 @@ impl Usage {
     fn of(pid: u32) -> Self {
         Self {
             descriptors: descriptors(pid),
+            ports: listening_ports(pid).len(),
             segments: attached_segments(pid),
             resident: resident(pid),
         }
@@ -283,7 +285,10 @@ impl Usage {
         // The allocator and UCX's own pools keep some of what the busiest moment needed.
         const KEPT: usize = 96 * MIB;
         eprintln!("process {pid} went from {self:?} to {:?}", Self::of(pid));
-        eventually(|| descriptors(pid) <= self.descriptors).await;
+        // A busy moment may also have added a network worker, which stays, with a port of its own.
+        const OF_A_WORKER: usize = 6;
+        let workers = listening_ports(pid).len() - self.ports;
+        eventually(|| descriptors(pid) <= self.descriptors + workers * OF_A_WORKER).await;
         eventually(|| attached_segments(pid) <= self.segments).await;
         assert!(resident(pid) < self.resident + KEPT);
     }
