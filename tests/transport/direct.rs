@@ -142,7 +142,7 @@ fn pages_too_many_for_a_map_go_through_ucx() {
 
 #[test]
 fn many_thousands_of_frames_or_pages_are_copied_directly() {
-    const SHAPE: [usize; 3_000] = [4 * KIB; 3_000];
+    static SHAPE: [usize; 3_000] = [4 * KIB; 3_000];
     const TOTAL: usize = 3_000 * 4 * KIB;
     let pages = scrambled(3_000, 4 * KIB);
     local().run(

@@ -12,7 +12,7 @@ use crate::protocol::limits::Limits;
 use crate::protocol::record::{Record, TAGS};
 
 /// The accounts of one connection. The records that its methods return are for the caller to send.
-pub(crate) struct Flows {
+pub(super) struct Flows {
     ours: Limits,
     theirs: Limits,
     total: Account,

@@ -11,7 +11,7 @@ const SCRATCH_KEPT: usize = 128 << 10;
 /// Longer records gain nothing from sharing an active message.
 const LONGEST_BATCHED: usize = 1 << 10;
 
-pub(crate) struct Outbox {
+pub(super) struct Outbox {
     endpoint: EndpointId,
     next: Prefix,
     fragment: usize,

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 
+use super::queues::WaitFor;
 use super::recv::Receiver;
 use super::send::Sender;
-use super::session::{Session, WaitFor};
+use super::session::Session;
 use crate::connection::link::{AnyLink, Link};
 use crate::connection::peer::Peer;
 use crate::connection::taken::Taken;
@@ -48,36 +49,41 @@ impl NativePeer {
     }
 
     pub(crate) async fn accept_channel(&self) -> Result<(u32, Message)> {
-        self.link.session().wait(WaitFor::Accept, |session, _, _| session.accept_channel()).await
+        self.link
+            .session()
+            .wait(WaitFor::Accept, |session, _, _| session.queues().accept_channel())
+            .await
     }
 
     pub(crate) fn finish_channel(&self, id: u32) {
-        self.link.session().with(|session, io| session.end_sending(id, None, io.later));
+        self.link.session().with(|session, io| session.queues().end_sending(id, None, io.later));
     }
 
     pub(crate) fn reset_channel(&self, id: u32, reason: &str) {
         let reason = Some(&reason[..reason.floor_char_boundary(LONGEST_REASON)]);
         self.link.session().with(|session, io| {
-            session.end_sending(id, reason, io.later);
-            session.stop_reading(id, reason, io.later);
+            session.queues().end_sending(id, reason, io.later);
+            session.queues().stop_reading(id, reason, io.later);
         });
     }
 
     pub(crate) fn drop_channel_half(&self, id: u32, reading: bool) {
         self.link.session().with(|session, io| {
             if reading {
-                session.stop_reading(id, None, io.later);
+                session.queues().stop_reading(id, None, io.later);
             } else {
-                session.end_sending(id, None, io.later);
+                session.queues().end_sending(id, None, io.later);
             }
-            session.drop_channel_half(id, io.later);
+            session.queues().drop_channel_half(id, io.later);
         });
     }
 
     /// Waits until nothing more can be sent on the channel, and says why.
     pub(crate) async fn channel_stopped(&self, id: u32) -> Error {
         let session = self.link.session();
-        session.wait(WaitFor::Stopped(id), |session, _, _| session.channel_refusal(id)).await
+        session
+            .wait(WaitFor::Stopped(id), |session, _, _| session.queues().channel_refusal(id))
+            .await
     }
 }
 
@@ -113,12 +119,12 @@ impl Peer for NativePeer {
     fn probe(&self, tag: u64) -> impl Future<Output = Result<FrameInfo>> + Send {
         self.link
             .session()
-            .wait(WaitFor::Probe, move |session, _, _| session.probe(tag).transpose())
+            .wait(WaitFor::Probe, move |session, _, _| session.queues().probe(tag).transpose())
     }
 
     fn try_probe(&self, tag: u64) -> Result<Option<FrameInfo>> {
         self.link.engine().glance();
-        self.link.session().with(|session, _| session.probe(tag))
+        self.link.session().with(|session, _| session.queues().probe(tag))
     }
 
     fn send_message(&self, message: Message) -> impl Future<Output = Result<()>> + Send {

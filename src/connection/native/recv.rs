@@ -7,7 +7,8 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures::future::Either;
 
-use super::session::{Session, WaitFor};
+use super::queues::WaitFor;
+use super::session::Session;
 use crate::connection::delivery::{Body, Delivery};
 use crate::connection::inbox::Source;
 use crate::connection::link::{Link, PeerSession};
@@ -107,10 +108,10 @@ impl Receiver {
             WaitMode::Glance,
             key,
             |session, io, ahead| {
-                if let Some(piece) = session.next_piece(channel) {
+                if let Some(piece) = session.queues().next_piece(channel) {
                     return Some(Ok(Some(piece)));
                 }
-                Some(session.next(source, ahead)?.and_then(|next| {
+                Some(session.queues().next(source, ahead)?.and_then(|next| {
                     let Some(delivery) = next else { return Ok(None) };
                     session.put_back(source, delivery, io.later);
                     let remedy = "make it a byte stream on both sides";
@@ -122,7 +123,7 @@ impl Receiver {
 
     /// Another piece of a byte stream, if one has arrived.
     pub(crate) fn try_read(&self, channel: u32) -> Option<Bytes> {
-        self.link.session().with(|session, _| session.next_piece(channel))
+        self.link.session().with(|session, _| session.queues().next_piece(channel))
     }
 
     pub(crate) fn stop_reading(&self, channel: u32, key: &mut WaitKey) {
@@ -132,7 +133,9 @@ impl Receiver {
     #[inline]
     fn next(&self, source: Source) -> impl Future<Output = Result<Option<Delivery>>> {
         let session = self.link.session();
-        session.wait(WaitFor::Inbox(source), move |session, _, ahead| session.next(source, ahead))
+        session.wait(WaitFor::Inbox(source), move |session, _, ahead| {
+            session.queues().next(source, ahead)
+        })
     }
 
     fn take(&self, source: Source, delivery: Delivery) -> Taken {
@@ -148,5 +151,5 @@ fn poll_copy(
     into: &mut [u8],
     other: &mut Option<Box<Delivery>>,
 ) -> Poll<Result<usize>> {
-    waiter.poll(cx, |session, _, ahead| session.next_into(tag, ahead, into, other))
+    waiter.poll(cx, |session, _, ahead| session.queues().next_into(tag, ahead, into, other))
 }

@@ -13,7 +13,8 @@ use futures::future::Either;
 use smallvec::SmallVec;
 
 use super::outbox::Outbox;
-use super::session::{Commit, Session, WaitFor, flow_of};
+use super::queues::{Commit, WaitFor, flow_of};
+use super::session::Session;
 use crate::connection::inbox::Source;
 use crate::connection::link::{AnyLink, Link};
 use crate::memory::{AnyBuffer, Frame, Layout, Lease, Location, Message, SendBuffer, Shape};
@@ -67,7 +68,10 @@ struct Budget<'a> {
 impl Drop for Budget<'_> {
     fn drop(&mut self) {
         if self.len > 0 {
-            let _ = self.link.session().with(|session, _| session.flows().release_eager(self.len));
+            let _ = self
+                .link
+                .session()
+                .with(|session, _| session.queues().flows().release_eager(self.len));
         }
     }
 }
@@ -140,7 +144,7 @@ impl Sender {
         let totals = Totals { payload: payload.len(), ..Totals::default() };
         let commit = Commit { flow: TAGS, charge: credit::charge(payload.len(), 0, false), totals };
         waiter.poll(cx, |session, io, ahead| {
-            session.try_commit(io, commit, ahead, blocked, |outbox, worker| {
+            session.queues().try_commit(io, commit, ahead, blocked, |outbox, worker| {
                 let encode = |out: &mut _| Record::Tag { tag, payload: &[] }.encode(out);
                 outbox.send(worker, encode, once(payload), payload.len());
             })
@@ -229,8 +233,10 @@ impl Sender {
                 route.ledger.as_ref().and_then(|own| own.room(len)).map(Eagerly::Buffered)
             }
             Eager::InRecord => {
-                let fits =
-                    self.link.session().with(|session, _| session.flows().reserve_eager(len));
+                let fits = self
+                    .link
+                    .session()
+                    .with(|session, _| session.queues().flows().reserve_eager(len));
                 fits.then(|| Eagerly::InRecord(Budget { link: &self.link, len }))
             }
         };
@@ -245,7 +251,7 @@ impl Sender {
         let Some(ledger) = ledger.filter(|_| unawaited < 4 || unawaited.is_multiple_of(8)) else {
             return false;
         };
-        let mark = self.link.session().with(|session, _| session.next_mark(to));
+        let mark = self.link.session().with(|session, _| session.queues().next_mark(to));
         let awaited = ledger.is_awaited(mark, patience);
         if awaited {
             self.unawaited.store(0, Ordering::Relaxed);
@@ -347,7 +353,7 @@ impl Sender {
     ) -> impl Future<Output = Result<()>> {
         let (commit, mut blocked) = (planned.commit(), None);
         self.link.session().wait(WaitFor::Credit(commit.flow), move |session, io, ahead| {
-            session.try_commit(io, commit, ahead, &mut blocked, |outbox, worker| {
+            session.queues().try_commit(io, commit, ahead, &mut blocked, |outbox, worker| {
                 planned.send(outbox, worker, bulk, loans, buffered);
             })
         })
@@ -355,7 +361,7 @@ impl Sender {
 
     pub(crate) fn open_channel(&self, header: &[u8]) -> Result<u32> {
         self.limits.check(header.len(), 0, 0)?;
-        self.link.session().with(|session, io| session.open_channel(io, header))
+        self.link.session().with(|session, io| session.queues().open_channel(io, header))
     }
 
     /// Sends as much of `bytes` as there is credit for, in messages of one frame, and says how much.
@@ -408,7 +414,7 @@ impl Sender {
         let (buffered, commit) = (fill(&mut eagerly, once(piece)), planned.commit());
         let (session, reason) = (self.link.session(), WaitFor::Credit(channel));
         ready!(session.poll_wait(cx, reason, WaitMode::Glance, key, |session, io, ahead| {
-            session.try_commit(io, commit, ahead, blocked, |outbox, worker| {
+            session.queues().try_commit(io, commit, ahead, blocked, |outbox, worker| {
                 planned.send(outbox, worker, self.no_bulk(), &[], buffered);
             })
         }))?;

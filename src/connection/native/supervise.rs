@@ -19,7 +19,7 @@ pub(crate) async fn supervise(link: Arc<Link<Session>>, endpoints: Endpoints) {
 
 /// Declines what nobody wants, until the connection has ended.
 async fn serve(link: &Arc<Link<Session>>, data: &Endpoint) {
-    while let Some(unwanted) = link.watch(Session::next_unwanted).await {
+    while let Some(unwanted) = link.watch(|session| session.life().next_unwanted()).await {
         landing::receive_nothing(link.clone(), unwanted);
     }
     if link.close_reason().is_none() {
@@ -35,17 +35,17 @@ async fn stop_device_copies(link: &Link<Session>, control: &Endpoint) -> InFligh
     let (in_flight, told) = link.session().with(|session, io| {
         let Some(worker) = &mut io.worker else { return Default::default() };
         let in_flight = InFlight::new(worker.take_exposed(Some(link.endpoint())));
-        let tell = !in_flight.is_empty() && peer_is_there && !session.has_peer_aborted();
+        let tell = !in_flight.is_empty() && peer_is_there && !session.life().has_peer_aborted();
         if tell {
             worker.abandon(link.endpoint());
-            session.send_abort();
+            session.life().send_abort();
         }
         (in_flight, tell)
     });
     if told {
         tokio::select! {
             _ = control.failed() => {}
-            () = link.watch(|session| session.has_peer_aborted().then_some(())) => {}
+            () = link.watch(|session| session.life().has_peer_aborted().then_some(())) => {}
         }
     }
     in_flight
