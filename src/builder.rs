@@ -82,8 +82,9 @@ impl ContextBuilder {
         /// How soon a peer is given up when its host or link goes silent. 20 s by default, and at
         /// least 5 s. A killed process is noticed at once; one that is busy or stopped is not dead.
         dead_peer_timeout(limit: Duration) => config.dead_peer_timeout;
-        /// How long a waiting task polls UCX before it sleeps. 20 µs by default. The driver keeps
-        /// polling, between other tasks, for a small multiple of this. Zero saves the most CPU, and
+        /// How long the context polls UCX after something has happened, before it sleeps. 20 µs by
+        /// default, and up to 25 times that while work is under way. It polls only while recent waits
+        /// have been this short, and no other thread wants the core. Zero saves the most CPU, and
         /// costs a wake-up per message.
         spin(time: Duration) => config.spin;
         /// Whether UCX reports a dead peer. On by default, and free here; switch it off only to
@@ -98,6 +99,13 @@ impl ContextBuilder {
         /// one of them then keeps alive. On by default. Off on either side, each gets its own, at
         /// the cost of a copy.
         packing(on: bool) => config.packing;
+        /// Whether this side's channels start out [strict](crate::ChannelSender::set_strict), so that a
+        /// producer that fails never looks finished. Off by default; turn it on in new programs.
+        strict_channels(on: bool) => config.strict_channels;
+        /// Whether a channel that its opener drops or resets before it has been accepted is thrown
+        /// away, with all that was sent on it. Off by default. It suits a server that answers every
+        /// channel, and would lose those of a client that sends and does not wait for an answer.
+        skip_cancelled_channels(on: bool) => config.skip_cancelled_channels;
         /// Runs the driver on a thread of its own even inside a tokio runtime, so that transfers go
         /// on while that runtime is blocked, and after it has shut down. Off by default.
         dedicated_thread(on: bool) => dedicated_thread;
@@ -118,7 +126,8 @@ impl ContextBuilder {
         /// The largest tag, or total of a message's frames. 256 GiB by default.
         max_message_size(bytes: usize) => config.limits.message_size;
         /// How much may wait unread on one channel, or under all tags together, before its sender
-        /// waits. 4 MiB by default. Large payloads stay with their sender, and count for little.
+        /// waits. 4 MiB by default. Payloads above 32 KiB count for little. As much again, and at most
+        /// 4 MiB on a connection, is the budget for those below 1 MiB that are sent ahead.
         max_unread_per_channel(bytes: usize) => config.limits.window;
         /// How much may wait unread on a connection. 64 MiB by default. So that stalled channels
         /// stop no other, each may have one message beyond this.

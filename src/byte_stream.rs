@@ -10,17 +10,17 @@ use bytes::{Buf, Bytes};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::channel::Half;
-use crate::connection::PendingWrite;
 use crate::progress::WaitKey;
 
 /// A [`Channel`](crate::Channel) as tokio's [`AsyncRead`] and [`AsyncWrite`], for code that expects a
 /// socket.
 ///
 /// Each write is copied and sent at once, so flushing does nothing, and it waits only when the reader
-/// has fallen behind. Shutting down closes this direction alone.
+/// has fallen behind. Shutting down closes this direction alone. So does dropping it, unless the channel
+/// was [strict](crate::ChannelSender::set_strict): then the reader gets an error and not a clean end.
 pub struct ByteStream {
     writing: Arc<Half>,
-    write: PendingWrite,
+    write: WaitKey,
     reading: Arc<Half>,
     read: WaitKey,
     unread: Bytes,
@@ -30,11 +30,17 @@ impl ByteStream {
     pub(crate) fn new(writing: Arc<Half>, reading: Arc<Half>) -> Self {
         Self {
             writing,
-            write: PendingWrite::default(),
+            write: WaitKey::default(),
             reading,
             read: WaitKey::default(),
             unread: Bytes::new(),
         }
+    }
+
+    /// Ends both directions, as [`ChannelSender::reset`](crate::ChannelSender::reset) does. The peer
+    /// reads what was written, and then gets [`io::ErrorKind::ConnectionReset`] with the `reason`.
+    pub fn reset(&self, reason: &str) {
+        self.writing.peer.reset_channel(self.writing.id, reason);
     }
 
     /// The peer's address.

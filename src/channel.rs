@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Waker, ready};
 
 use futures::future::BoxFuture;
@@ -20,8 +21,8 @@ use crate::{ByteStream, Error, ErrorKind, Incoming, Message, Result};
 /// no other. It is a [`Stream`] and a [`Sink`].
 ///
 /// Dropping it finishes its sending, and tells the peer that nothing more will be read. So a producer
-/// that gives up should [`reset`](Self::reset) it, or its consumer will take what came for the whole.
-/// A panic does that for you.
+/// that is aborted, times out or returns early looks as if it had sent everything, unless the channel
+/// is [strict](ChannelSender::set_strict). A panic resets the channel in either mode.
 #[derive(Debug)]
 pub struct Channel {
     header: Message,
@@ -31,7 +32,10 @@ pub struct Channel {
 
 impl Channel {
     pub(crate) fn new(peer: Arc<NativePeer>, id: u32, header: Message) -> Self {
-        let half = |reading| Arc::new(Half { peer: peer.clone(), id, reading });
+        let half = |reading: bool| {
+            let strict = AtomicBool::new(!reading && peer.has_strict_channels());
+            Arc::new(Half { peer: peer.clone(), id, reading, strict })
+        };
         Self {
             header,
             sender: ChannelSender { sending: None, half: half(false) },
@@ -84,6 +88,11 @@ impl Channel {
         self.sender.finish();
     }
 
+    /// See [`ChannelSender::set_strict`].
+    pub fn set_strict(&self, on: bool) {
+        self.sender.set_strict(on);
+    }
+
     /// See [`ChannelSender::reset`].
     pub fn reset(&self, reason: &str) {
         self.sender.reset(reason);
@@ -108,9 +117,9 @@ impl Channel {
         (self.sender, self.receiver)
     }
 
-    /// Uses the channel for bytes. The peer must do the same.
+    /// Uses the channel for bytes. The peer must do the same. A strict channel stays strict.
     pub fn into_byte_stream(self) -> ByteStream {
-        ByteStream::new(self.sender.half, self.receiver.half)
+        ByteStream::new(self.sender.half.clone(), self.receiver.half)
     }
 }
 
@@ -119,6 +128,8 @@ pub(crate) struct Half {
     pub(crate) peer: Arc<NativePeer>,
     pub(crate) id: u32,
     reading: bool,
+    /// Dropping it unfinished is a reset.
+    strict: AtomicBool,
 }
 
 impl Drop for Half {
@@ -126,14 +137,17 @@ impl Drop for Half {
         if !self.reading && std::thread::panicking() {
             self.peer.reset_channel(self.id, "the sender panicked");
         }
-        self.peer.drop_channel_half(self.id, self.reading);
+        let reason =
+            self.strict.get_mut().then_some("the sender was dropped before it had finished");
+        self.peer.drop_channel_half(self.id, self.reading, reason);
     }
 }
 
 /// The operation that a `Stream` has under way. The lock only makes it `Sync`.
 type UnderWay<T> = Mutex<Option<BoxFuture<'static, Result<T>>>>;
 
-/// The sending direction of a [`Channel`]. Dropping the last clone finishes it.
+/// The sending direction of a [`Channel`]. Dropping the last clone finishes it, unless it is
+/// [strict](Self::set_strict).
 ///
 /// As a [`Sink`] it sends one message at a time, and closing it finishes the channel. A message that
 /// the sink has taken is sent even if you stop flushing.
@@ -163,6 +177,16 @@ impl ChannelSender {
         self.half.peer.finish_channel(self.half.id);
     }
 
+    /// In strict mode only [`finish`](Self::finish), or closing the sink, ends this direction cleanly.
+    /// If the last clone is dropped before that, for whatever reason, the peer gets what was sent and
+    /// then an [`ErrorKind::Reset`]. The other direction goes on.
+    ///
+    /// The mode is shared by all clones. It is the producer's: the consumer's has no bearing on what
+    /// it receives. [`strict_channels`](crate::ContextBuilder::strict_channels) sets it for a context.
+    pub fn set_strict(&self, on: bool) {
+        self.half.strict.store(on, Ordering::Relaxed);
+    }
+
     /// Ends both directions. The peer gets what was sent, and then an [`ErrorKind::Reset`] with the
     /// first 1,024 bytes of `reason`; what it has sent and you have not received is dropped.
     pub fn reset(&self, reason: &str) {
@@ -183,6 +207,15 @@ impl ChannelSender {
 impl Clone for ChannelSender {
     fn clone(&self) -> Self {
         Self { sending: None, half: self.half.clone() }
+    }
+}
+
+impl Drop for ChannelSender {
+    fn drop(&mut self) {
+        // Another clone may go on to finish the channel, without this one's messages.
+        if std::thread::panicking() {
+            self.reset("the sender panicked");
+        }
     }
 }
 
@@ -217,7 +250,8 @@ impl Sink<Message> for ChannelSender {
     }
 }
 
-/// The receiving direction of a [`Channel`]. Dropping it makes the peer's sends fail.
+/// The receiving direction of a [`Channel`]. Dropping it makes the peer's sends fail, and stops any
+/// large transfer that a cancelled receive had started.
 ///
 /// As a [`Stream`] it ends when the channel is finished, or after any error but
 /// [`OutOfMemory`](ErrorKind::OutOfMemory).

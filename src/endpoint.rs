@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use serde::Serialize;
 
 use crate::connection::{Connection, NativePeer};
@@ -33,16 +34,19 @@ pub enum PeerKind {
 ///
 /// # When a send completes
 ///
-/// Up to 32 KiB of host data is copied and sent at once, provided that the receiver has not fallen
-/// [too far behind](crate::ContextBuilder::max_unread_per_channel); a loan goes at once too. Anything
-/// larger, and device data, goes straight from the sender's buffer to the receiver's, so **the send
-/// waits until the peer receives it**. Two sides that both await such a send before they receive
-/// wait for ever: join the two instead.
+/// Up to 32 KiB of host data, in any number of frames, is copied and sent at once, provided that the
+/// receiver has not fallen [too far behind](crate::ContextBuilder::max_unread_per_channel); a loan
+/// goes at once too. Less than 1 MiB usually does, while a budget lasts. Anything else, and device
+/// data, goes straight from the sender's buffer to the receiver's, so **a send above 32 KiB may wait
+/// until the peer receives it**. Two sides that both await such a send before they receive can wait
+/// for ever: join the two instead.
 ///
 /// # Order
 ///
 /// Under one tag, and on one channel, payloads are received in the order in which their sends were
-/// first polled, by receives in the order in which they were first polled.
+/// first polled, by receives in the order in which they were first polled. Different tags can be
+/// received in any order: a send that is being polled reaches a receive or probe that waits for it,
+/// however much lies unread under other tags.
 ///
 /// # CUDA streams
 ///
@@ -64,7 +68,8 @@ impl Endpoint {
     /// # Errors
     ///
     /// If the connection has ended, the payload passes the peer's limit, or the loaded UCX cannot
-    /// move device memory. The error carries the buffer where that is safe.
+    /// move device memory. [`Stopped`](crate::ErrorKind::Stopped) if the peer discards the payload while
+    /// the send waits. The error carries the buffer where that is safe.
     ///
     /// # Cancel safety
     ///
@@ -104,13 +109,51 @@ impl Endpoint {
     /// # Cancel safety
     ///
     /// The payload is never lost: it goes to the next receive. The buffer is dropped once UCX has let
-    /// go of it.
+    /// go of it. To stop the transfer and keep the buffer, use [`recv_into_until`](Self::recv_into_until).
     pub fn recv_into<B: RecvBuffer>(
         &self,
         tag: Tag,
         buffer: B,
     ) -> impl Future<Output = Result<(B, usize), BufferError<B>>> + Send {
         self.connection.recv_tag_into(tag.0, buffer)
+    }
+
+    /// Like [`recv_into`](Self::recv_into), but gives up when `stop` completes, such as a timer or a
+    /// cancellation token. It then returns the buffer with `None`.
+    ///
+    /// The payload that it would have received is [discarded](Self::discard), now or when it comes, and
+    /// a transfer that has begun ends within a few chunks. The buffer may be partly filled, but nothing
+    /// writes to it after this returns. That takes the sender's answer or its death, and a Python peer
+    /// finishes a transfer that has begun.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv_into`](Self::recv_into).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`recv_into`](Self::recv_into), unless `stop` has completed: then the payload stays
+    /// discarded.
+    pub fn recv_into_until<B: RecvBuffer>(
+        &self,
+        tag: Tag,
+        buffer: B,
+        stop: impl Future + Send,
+    ) -> impl Future<Output = Result<(B, Option<usize>), BufferError<B>>> + Send {
+        self.connection.recv_tag_into_until(tag.0, buffer, stop.map(drop))
+    }
+
+    /// Drops the next `count` payloads under `tag`, whether they have arrived or not. `usize::MAX`
+    /// drops all that ever come.
+    ///
+    /// Use it for a reply that you have stopped waiting for, which would otherwise hold some of the
+    /// peer's credit, or its buffer, until the connection ends. A large payload is not moved, and a Rust
+    /// peer's send that waits for it to be fails with [`Stopped`](crate::ErrorKind::Stopped).
+    ///
+    /// It acts as a task that receives them one after another, the first from this call on. That task
+    /// does not keep the connection open.
+    pub fn discard(&self, tag: Tag, count: usize) {
+        self.connection.discard(tag.0, count);
     }
 
     /// Waits for a payload under `tag`, and describes it without receiving it. A Python peer's is
@@ -183,6 +226,10 @@ impl Endpoint {
     /// Opens a channel, which the peer gets from [`accept_channel`](Self::accept_channel) with
     /// `header`. You can send on it at once.
     ///
+    /// It never waits, so the headers of channels that the peer has not accepted are bounded only by
+    /// its [`max_channels`](crate::ContextBuilder::max_channels). For a channel per request, use
+    /// [`open_channel_when_ready`](Self::open_channel_when_ready).
+    ///
     /// # Errors
     ///
     /// If the connection has ended, the peer is Python, or it allows no more channels.
@@ -198,6 +245,29 @@ impl Endpoint {
         async move {
             let (header, peer) = (header?, self.native()?);
             let id = peer.sender().open_channel(header.raw_header())?;
+            Ok(Channel::new(peer.clone(), id, header))
+        }
+    }
+
+    /// Like [`open_channel`](Self::open_channel), but waits while the peer has
+    /// [too much unread](crate::ContextBuilder::max_unread) or allows no more channels. Those who wait
+    /// are served in order.
+    ///
+    /// # Errors
+    ///
+    /// If the connection has ended, the peer is Python, or the header passes its limit.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: the channel is either returned or never opened.
+    pub fn open_channel_when_ready<T: Serialize + ?Sized>(
+        &self,
+        header: &T,
+    ) -> impl Future<Output = Result<Channel>> + Send + use<'_, T> {
+        let header = Message::new(header);
+        async move {
+            let (header, peer) = (header?, self.native()?);
+            let id = peer.sender().open_channel_when_ready(header.raw_header()).await?;
             Ok(Channel::new(peer.clone(), id, header))
         }
     }

@@ -1,8 +1,10 @@
 //! Receiving a message header first.
 
 use std::fmt;
+use std::pin::pin;
 
 use bytes::Bytes;
+use futures::FutureExt;
 use serde::Deserialize;
 
 use crate::connection::{Connection, Pool, Taken, Target};
@@ -140,13 +142,32 @@ impl Incoming {
     /// Cancel-safe: the message goes back to the head of its queue, less any frames that were already
     /// on their way to [`Nowhere`](Placement::Nowhere). Your buffers are released once UCX has let go.
     pub fn accept(mut self) -> impl Future<Output = Result<Message>> + Send + 'static {
-        let taken = self.taken.take().expect("it is taken only here and in `put_back`");
+        let taken = self.taken.take().expect("it is taken only by methods that consume `self`");
         let (landing, open) =
             (taken.land(std::mem::take(&mut self.targets)), self.connection.clone());
         async move {
             let _open = open;
             landing.await
         }
+    }
+
+    /// Like [`accept`](Self::accept), but gives up when `stop` completes, and then returns `None`.
+    ///
+    /// The transfer then ends within a few chunks, the message is discarded, and a Rust peer's send
+    /// fails with [`Stopped`](crate::ErrorKind::Stopped). When this returns, nothing writes to your
+    /// buffers any more, and their leases give them back, partly filled. That takes the sender's
+    /// answer or its death, and a Python peer sends the whole message regardless.
+    ///
+    /// # Errors
+    ///
+    /// As for [`accept`](Self::accept).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`accept`](Self::accept), unless `stop` has completed: then the message stays discarded.
+    pub async fn accept_until(mut self, stop: impl Future + Send) -> Result<Option<Message>> {
+        let taken = self.taken.take().expect("it is taken only by methods that consume `self`");
+        taken.land_until(std::mem::take(&mut self.targets), pin!(stop.map(drop))).await
     }
 
     /// Drops the message. Its send succeeds, and the connection stays usable.

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use futures::future::Either;
 
 use super::census::Counted;
+use super::discard;
+use super::link::AnyLink;
 use super::native::NativePeer;
 use super::peer::Peer;
 use super::python::PythonPeer;
@@ -64,6 +66,21 @@ impl Connection {
         buffer: B,
     ) -> impl Future<Output = Result<(B, usize), BufferError<B>>> + Send {
         either_future!(self, peer => peer.recv_tag_into(tag, buffer))
+    }
+
+    pub(crate) fn recv_tag_into_until<B: RecvBuffer>(
+        &self,
+        tag: u64,
+        buffer: B,
+        stop: impl Future<Output = ()> + Send,
+    ) -> impl Future<Output = Result<(B, Option<usize>), BufferError<B>>> + Send {
+        let (link, payloads): (Arc<dyn AnyLink>, _) =
+            either!(self, peer => (peer.link().clone(), peer.payloads(tag)));
+        discard::recv_into_until(link, payloads, buffer, stop)
+    }
+
+    pub(crate) fn discard(&self, tag: u64, count: usize) {
+        either!(self, peer => discard::discard(&**peer.link(), peer.payloads(tag), count));
     }
 
     pub(crate) async fn probe(&self, tag: u64) -> Result<FrameInfo> {

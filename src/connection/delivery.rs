@@ -61,6 +61,8 @@ pub(super) struct Unfinished {
     pub(super) slots: Vec<Slot>,
     pub(super) pending: Option<PendingBulk>,
     pub(super) moving: Option<Job<Result<Landed>>>,
+    /// The UCX tag of what has been set moving.
+    pub(super) transfer: Option<u64>,
     /// Some of what is moving goes to a caller's buffer.
     pub(super) fills_buffers: bool,
 }
@@ -73,7 +75,15 @@ impl Unfinished {
         slots: Vec<Slot>,
         pending: Option<PendingBulk>,
     ) -> Box<Self> {
-        Box::new(Self { header, infos, slots, pending, moving: None, fills_buffers: false })
+        Box::new(Self {
+            header,
+            infos,
+            slots,
+            pending,
+            moving: None,
+            transfer: None,
+            fills_buffers: false,
+        })
     }
 }
 
@@ -86,6 +96,15 @@ pub(super) struct PendingBulk {
     /// `None` from a Python peer.
     pub(super) bulk: Option<Bulk>,
     pub(super) segments: Vec<Segment>,
+}
+
+/// Why bulk data is not wanted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    /// The application has declined the message, or has never asked for it. The send succeeds.
+    Declined,
+    /// The application has given up on the message. The send fails.
+    Discarded,
 }
 
 #[derive(Clone)]
@@ -145,10 +164,6 @@ impl Body {
             Self::Unfinished(unfinished) if !unfinished.infos.is_empty() => unfinished.infos[0],
             _ => FrameInfo::new(self.bytes().map_or(0, <[u8]>::len), MemoryKind::Host),
         }
-    }
-
-    pub(super) fn take_pending(&mut self) -> Option<PendingBulk> {
-        if let Self::Unfinished(unfinished) = self { unfinished.pending.take() } else { None }
     }
 }
 

@@ -7,12 +7,27 @@ use slab::Slab;
 
 use super::delivery::{Body, Charge, Delivery};
 use crate::progress::{Deferred, WaitKey, WaitQueue};
+use crate::protocol::record::{self, TAGS};
 
 /// A queue of what has arrived. With a Python peer a tag is UCX's, not the user's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     Tag(u64),
     Channel(u32),
+}
+
+impl Source {
+    /// What it is charged to.
+    #[inline(always)]
+    pub(super) fn flow(self) -> u32 {
+        if let Self::Channel(id) = self { id } else { TAGS }
+    }
+
+    /// Names the message that follows `earlier` ones on a connection, if it goes here.
+    #[inline]
+    pub(super) fn mark(self, earlier: u64) -> u32 {
+        record::mark(self.flow(), if let Self::Tag(tag) = self { tag } else { 0 }, earlier)
+    }
 }
 
 /// How many empty inboxes are kept for reuse, and the most room that each may have.
@@ -25,13 +40,15 @@ const SPARE_ROOM: usize = 64;
 pub(super) struct Inbox {
     deliveries: VecDeque<Delivery>,
     receivers: WaitQueue,
+    /// The tasks that wait for there to be any delivery.
+    probers: WaitQueue,
 }
 
 impl Inbox {
     #[inline]
     pub(super) fn push(&mut self, delivery: Delivery, later: &mut Deferred) {
         self.deliveries.push_back(delivery);
-        self.wake_last(later);
+        self.wake_for_arrival(later);
     }
 
     /// Copies a short `payload` into place, which is quicker than moving a delivery that holds it.
@@ -49,7 +66,7 @@ impl Inbox {
             *len = payload.len();
             bytes[..*len].copy_from_slice(payload);
         }
-        self.wake_last(later);
+        self.wake_for_arrival(later);
     }
 
     #[inline]
@@ -90,14 +107,18 @@ impl Inbox {
         &mut self.receivers
     }
 
+    pub(super) fn probers(&mut self) -> &mut WaitQueue {
+        &mut self.probers
+    }
+
     #[inline]
     pub(super) fn position(&self, key: &WaitKey) -> usize {
         self.receivers.position(key)
     }
 
-    /// Whether a receiver waits that has no delivery.
+    /// Whether a task waits that has no delivery.
     pub(super) fn is_awaited(&self) -> bool {
-        self.receivers.len() > self.deliveries.len()
+        self.receivers.len().max(self.probers.len().min(1)) > self.deliveries.len()
     }
 
     /// Wakes the first receiver that has no delivery.
@@ -107,13 +128,22 @@ impl Inbox {
 
     pub(super) fn wake_all(&self, later: &mut Deferred) {
         self.receivers.wake_all(later);
+        self.probers.wake_all(later);
     }
 
     /// Returns a delivery to its place, ahead of all that arrived after it.
     pub(super) fn put_back(&mut self, delivery: Delivery, later: &mut Deferred) {
         let position = self.deliveries.partition_point(|other| other.order < delivery.order);
         self.deliveries.insert(position, delivery);
+        self.wake_for_arrival(later);
+    }
+
+    #[inline(always)]
+    fn wake_for_arrival(&self, later: &mut Deferred) {
         self.wake_last(later);
+        if self.deliveries.len() == 1 {
+            self.probers.wake_all(later);
+        }
     }
 
     /// Wakes the last receiver that has a delivery, the only one whose luck can just have changed.
@@ -154,6 +184,14 @@ impl Tags {
         }
     }
 
+    pub(super) fn len(&self) -> usize {
+        self.inboxes.len()
+    }
+
+    pub(super) fn is_awaited(&self, tag: u64) -> bool {
+        self.keys.get(&tag).is_some_and(|&key| self.inboxes[key].is_awaited())
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = (u64, &Inbox)> {
         self.keys.iter().map(|(&tag, &key)| (tag, &self.inboxes[key]))
     }
@@ -181,7 +219,7 @@ impl Tags {
     }
 
     fn remove_if_idle(&mut self, tag: u64) {
-        let idle = |inbox: &mut Inbox| inbox.deliveries.is_empty() && inbox.receivers.len() == 0;
+        let idle = |inbox: &mut Inbox| inbox.deliveries.is_empty() && !inbox.is_awaited();
         if self.get(tag).is_some_and(idle)
             && let Some(key) = self.keys.remove(&tag)
         {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::BufMut;
 use smallvec::SmallVec;
 
-use super::delivery::{Landed, PendingBulk, Pool, Slot, Target, padded_frames};
+use super::delivery::{Landed, PendingBulk, Pool, Refusal, Slot, Target, padded_frames};
 use super::link::AnyLink;
 use super::resources::Resources;
 use crate::Result;
@@ -14,12 +14,13 @@ use crate::memory::{AnyBuffer, Frame, Layout, Message, Region};
 use crate::progress::Job;
 use crate::protocol::descriptor::{self, Segment};
 use crate::protocol::{FrameInfo, MemoryKind};
-use crate::transfer::{Direction, Transfer};
+use crate::transfer::{ByKind, Direction, Transfer};
 
 /// A receive of bulk data that has all the memory that it needs.
 pub(super) struct Landing {
     transfer: Transfer,
     destinations: Vec<Destination>,
+    declined: ByKind,
 }
 
 /// Where bulk data is written, and the frames in it.
@@ -41,7 +42,12 @@ impl Landing {
         let separate =
             !resources.config().packing || pending.bulk.is_some_and(|bulk| bulk.separate);
         let (mut segments, mut destinations) = (Vec::new(), Vec::new());
+        let (mut wanted, mut declined) = (ByKind::default(), ByKind::default());
         for segment in &pending.segments {
+            for &(index, _) in &segment.frames {
+                let is_wanted = !matches!(targets[index], Target::Nowhere);
+                if is_wanted { &mut wanted } else { &mut declined }.add(infos[index]);
+            }
             let mut buffers = SmallVec::<[_; 1]>::new();
             let by_default = |&(index, _): &(usize, _)| matches!(targets[index], Target::Default);
             let together = !separate && segment.frames.iter().all(by_default);
@@ -68,8 +74,13 @@ impl Landing {
             segments.push((Layout::new(segment.len, buffers), segment.kind));
         }
         let transfer =
-            Transfer::new(link, Direction::Receive, pending.tag, segments, pending.bulk)?;
-        Ok(Self { transfer, destinations })
+            Transfer::new(link, Direction::Receive, pending.tag, segments, pending.bulk, wanted)?;
+        Ok(Self { transfer, destinations, declined })
+    }
+
+    /// The bytes that go nowhere.
+    pub(super) fn declined(&self) -> ByKind {
+        self.declined
     }
 
     /// Whether some of the data goes to a caller's buffer.
@@ -101,17 +112,25 @@ impl Landing {
 }
 
 /// Releases the sender of bulk data that nobody wants.
-pub(super) fn decline(link: Arc<dyn AnyLink>, pending: PendingBulk) {
-    if link.start_receiving().is_ok() {
+pub(super) fn refuse(link: Arc<dyn AnyLink>, pending: PendingBulk, refusal: Refusal) {
+    if link.start_receiving(pending.tag, ByKind::default()).is_ok() {
+        link.cancel(pending.tag, refusal);
         receive_nothing(link, pending);
     }
 }
 
-/// Like [`decline`], for data that the session already counts as being received.
+/// Like [`refuse`], for data that the session already counts as being received, and as cancelled.
 pub(super) fn receive_nothing(link: Arc<dyn AnyLink>, pending: PendingBulk) {
     let nowhere = |segment: &Segment| (Layout::new(segment.len, []), segment.kind);
     let segments = pending.segments.iter().map(nowhere).collect();
-    match Transfer::new(&*link, Direction::Receive, pending.tag, segments, pending.bulk) {
+    match Transfer::new(
+        &*link,
+        Direction::Receive,
+        pending.tag,
+        segments,
+        pending.bulk,
+        ByKind::default(),
+    ) {
         Ok(transfer) => {
             drop(link.engine().clone().spawn(async move { transfer.run(&*link).await }))
         }

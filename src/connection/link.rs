@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::census::Counted;
-use super::delivery::Delivery;
+use super::delivery::{Delivery, Refusal};
 use super::ending::Ending;
 use super::inbox::Source;
 use super::resources::Resources;
 use super::stats::EndpointStats;
 use crate::progress::{Deferred, Endpoint, Engine, Job, SessionRef, Waitable, shutdown};
 use crate::same_host::Remote;
-use crate::transfer::{Carrier, Direction, Moved, Route, Transfer};
+use crate::transfer::{ByKind, Carrier, Direction, Moved, Route, Transfer};
 use crate::ucp::{EndpointId, Payload, Request, Status};
 use crate::{Error, ErrorKind, Result, error};
 
@@ -39,9 +39,20 @@ pub(crate) trait PeerSession: Waitable {
     fn remote(&self) -> Option<Remote>;
     /// Whether small messages have lately had to pass bulk data.
     fn is_shared(&self) -> bool;
-    /// Counts bulk data that the peer holds ready as being received, if it still can be.
-    fn start_receiving(&mut self) -> Result<()>;
-    fn transferred(&mut self, direction: Direction, tag: u64, later: &mut Deferred);
+    /// Counts bulk data that the peer holds ready as being received, if it still can be. The `declined`
+    /// part of it goes nowhere.
+    fn start_receiving(&mut self, tag: u64, declined: ByKind) -> Result<()>;
+    /// Stops bulk data that is being received, as far as the peer allows.
+    fn cancel(&mut self, tag: u64, refusal: Refusal);
+    fn is_cancelled(&self, direction: Direction, tag: u64) -> bool;
+    /// Fails if the transfer was cancelled.
+    fn transferred(
+        &mut self,
+        direction: Direction,
+        tag: u64,
+        moved: Moved,
+        later: &mut Deferred,
+    ) -> Result<()>;
     /// Returns a delivery that was taken to its place in its queue.
     fn put_back(&mut self, source: Source, delivery: Delivery, later: &mut Deferred);
 }
@@ -59,7 +70,8 @@ pub(crate) struct Link<S: PeerSession> {
 pub(crate) trait AnyLink: Carrier {
     fn resources(&self) -> &Arc<Resources>;
     fn engine(&self) -> &Arc<Engine>;
-    fn start_receiving(&self) -> Result<()>;
+    fn start_receiving(&self, tag: u64, declined: ByKind) -> Result<()>;
+    fn cancel(&self, tag: u64, refusal: Refusal);
     fn put_back(&self, source: Source, delivery: Delivery);
 }
 
@@ -198,12 +210,12 @@ impl<S: PeerSession> Carrier for Link<S> {
         })
     }
 
-    fn transferred(&self, direction: Direction, tag: u64, moved: Moved) {
-        self.session.with(|session, io| {
-            session.stats().direct_bytes += moved.direct as u64;
-            session.stats().staged_bytes += moved.staged as u64;
-            session.transferred(direction, tag, io.later);
-        });
+    fn is_cancelled(&self, direction: Direction, tag: u64) -> bool {
+        self.session.with(|session, _| session.is_cancelled(direction, tag))
+    }
+
+    fn transferred(&self, direction: Direction, tag: u64, moved: Moved) -> Result<()> {
+        self.session.with(|session, io| session.transferred(direction, tag, moved, io.later))
     }
 }
 
@@ -217,8 +229,12 @@ impl<S: PeerSession> AnyLink for Link<S> {
         self.session.engine()
     }
 
-    fn start_receiving(&self) -> Result<()> {
-        self.session.with(|session, _| session.start_receiving())
+    fn start_receiving(&self, tag: u64, declined: ByKind) -> Result<()> {
+        self.session.with(|session, _| session.start_receiving(tag, declined))
+    }
+
+    fn cancel(&self, tag: u64, refusal: Refusal) {
+        self.session.with(|session, _| session.cancel(tag, refusal));
     }
 
     fn put_back(&self, source: Source, delivery: Delivery) {

@@ -13,6 +13,7 @@ mod connect;
 mod delivery;
 mod descriptors;
 mod devices;
+mod discard;
 mod ending;
 mod host;
 mod inbox;
@@ -36,7 +37,7 @@ pub(crate) use connect::{admit, bind, dial, resolve};
 pub(crate) use delivery::{Pool, Target};
 #[cfg(feature = "cli")]
 pub(crate) use devices::rdma_ports;
-pub(crate) use native::{NativePeer, PendingWrite};
+pub(crate) use native::NativePeer;
 pub(crate) use python::{Framing, PythonPeer};
 pub(crate) use resources::Resources;
 pub(crate) use taken::Taken;

@@ -2,11 +2,17 @@
 
 use std::sync::Arc;
 
+use futures::stream::BoxStream;
+
 use super::link::{Link, PeerSession};
 use super::taken::Taken;
 use crate::memory::{Frame, Message, RecvBuffer, SendBuffer};
 use crate::protocol::FrameInfo;
 use crate::{BufferError, Result};
+
+/// The payloads under one tag, each taken when it is asked for. It never ends, and does not keep the
+/// connection open.
+pub(crate) type Payloads = BoxStream<'static, Result<Taken>>;
 
 /// The application's share in a connection. Dropping it starts a graceful close.
 ///
@@ -29,6 +35,8 @@ pub(crate) trait Peer: Send + Sync + 'static {
         tag: u64,
         buffer: B,
     ) -> impl Future<Output = Result<(B, usize), BufferError<B>>> + Send;
+
+    fn payloads(&self, tag: u64) -> Payloads;
 
     fn probe(&self, tag: u64) -> impl Future<Output = Result<FrameInfo>> + Send;
 

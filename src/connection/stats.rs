@@ -3,19 +3,23 @@
 use std::time::Duration;
 
 use crate::protocol::descriptor::Totals;
+use crate::transfer::{Direction, Moved};
 
 /// What an [`Endpoint`](crate::Endpoint) has done so far, on all its channels and tags, or
 /// all those of a [`Context`](crate::Context) together.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct EndpointStats {
-    /// Counted when a send is committed.
+    /// A message counts when its send is committed, and a large frame's bytes when they have moved: not
+    /// at all if the receiver declines or discards them, or the transfer fails.
     pub sent: Traffic,
-    /// Counted when a tag or message is announced, by the memory kind at its sender.
+    /// A message counts when it is announced, and its bytes as for `sent`, by the kind of memory at its
+    /// sender.
     pub received: Traffic,
     /// Bytes copied through staging memory on this side, in either direction.
     pub staged_bytes: u64,
-    /// The time that sends have spent waiting for the receiver to read, added up over sends.
+    /// The time that sends have spent waiting for the receiver to read, added up over sends. It grows
+    /// while they wait. A wait that ends within the [spin time](crate::ContextBuilder::spin) is left out.
     pub credit_wait: Duration,
     /// The part of `sent.host_bytes` that was lent and not copied.
     pub lent_bytes: u64,
@@ -27,6 +31,15 @@ pub struct EndpointStats {
 }
 
 impl EndpointStats {
+    pub(super) fn count(&mut self, direction: Direction, Moved { payload, direct, staged }: Moved) {
+        let traffic =
+            if direction == Direction::Send { &mut self.sent } else { &mut self.received };
+        traffic.host_bytes = traffic.host_bytes.wrapping_add(payload.host as u64);
+        traffic.device_bytes = traffic.device_bytes.wrapping_add(payload.device as u64);
+        self.direct_bytes += if direct { payload.host as u64 } else { 0 };
+        self.staged_bytes += staged as u64;
+    }
+
     pub(super) fn add(&mut self, other: &Self) {
         self.sent.add(&other.sent);
         self.received.add(&other.received);
@@ -60,10 +73,10 @@ impl Traffic {
         self.device_messages += other.device_messages;
     }
 
+    /// Counts a message, but for its bulk data.
     #[inline]
     pub(super) fn count(&mut self, totals: &Totals) {
-        self.host_bytes = self.host_bytes.wrapping_add((totals.payload - totals.on_device) as u64);
-        self.device_bytes = self.device_bytes.wrapping_add(totals.on_device as u64);
+        self.host_bytes = self.host_bytes.wrapping_add(totals.with_record() as u64);
         self.host_messages += u64::from(!totals.has_device);
         self.device_messages += u64::from(totals.has_device);
     }

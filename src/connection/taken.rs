@@ -1,9 +1,11 @@
 //! A delivery between its queue and its receiver. This is what makes every receive cancel-safe.
 
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
+use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::Poll;
 
-use super::delivery::{Body, Charge, Delivery, Pool, Slot, Target, Unfinished};
+use super::delivery::{Body, Charge, Delivery, Landed, Pool, Refusal, Slot, Target, Unfinished};
 use super::inbox::Source;
 use super::landing::{self, Landing};
 use super::link::{AnyLink, poll_job};
@@ -11,11 +13,14 @@ use crate::memory::{
     AnyBuffer, Device, Frame, Frames, Layout, Lease, Location, Message, RecvBuffer, aligned_copy,
     collect_small,
 };
-use crate::progress::shutdown;
+use crate::progress::{Job, shutdown};
 use crate::protocol::FrameInfo;
 use crate::{BufferError, Result};
 
-/// A delivery that a receiver has taken. Unless it lands or is declined, dropping this puts it back.
+/// Ends a receive early, and has its message discarded.
+pub(crate) type Stop<'a> = Pin<&'a mut (dyn Future<Output = ()> + Send)>;
+
+/// A delivery that a receiver has taken. Unless it lands or is refused, dropping this puts it back.
 pub(crate) struct Taken {
     link: Arc<dyn AnyLink>,
     source: Source,
@@ -84,20 +89,46 @@ impl Taken {
     }
 
     pub(crate) fn decline(&mut self) {
-        if let Some(pending) = self.body.take().and_then(|mut body| body.take_pending()) {
-            landing::decline(self.link.clone(), pending);
+        self.refuse(Refusal::Declined);
+    }
+
+    /// Drops the message, and tells its sender.
+    pub(super) async fn discard(mut self) -> Result<()> {
+        self.describe().await?;
+        self.refuse(Refusal::Discarded);
+        Ok(())
+    }
+
+    /// Drops a message that has been described. Returns the job that may still be writing to memory.
+    fn refuse(&mut self, refusal: Refusal) -> Option<Job<Result<Landed>>> {
+        let Body::Unfinished(message) = self.body.take()? else { return None };
+        if let Some(pending) = message.pending {
+            landing::refuse(self.link.clone(), pending, refusal);
+        } else if let Some(tag) = message.transfer {
+            self.link.cancel(tag, refusal);
         }
+        message.moving
     }
 
     /// Brings each frame to its target; those past the end of `targets` go to the default.
-    pub(crate) async fn land(mut self, targets: Vec<Target>) -> Result<Message> {
+    pub(crate) async fn land(self, targets: Vec<Target>) -> Result<Message> {
+        Ok(self.land_until(targets, pin!(pending())).await?.expect("nothing stops it"))
+    }
+
+    /// `None` if `stop` came first. The targets are then out of use.
+    pub(crate) async fn land_until(
+        mut self,
+        targets: Vec<Target>,
+        stop: Stop<'_>,
+    ) -> Result<Option<Message>> {
         if let (Some(Body::Transient(message, separate)), []) = (&self.body, &targets[..]) {
             let copy = landing::copy_out(self.link.resources(), message, *separate)?;
             self.body = None;
-            return Ok(copy);
+            return Ok(Some(copy));
         }
-        let Unfinished { header, slots, .. } = *self.bring(targets).await?;
-        Ok(header.with_only(collect_small(slots.into_iter().map(Slot::into_frame))))
+        let Some(message) = self.bring(targets, stop).await? else { return Ok(None) };
+        let Unfinished { header, slots, .. } = *message;
+        Ok(Some(header.with_only(collect_small(slots.into_iter().map(Slot::into_frame)))))
     }
 
     /// Lands a tag's payload in the context's pools.
@@ -112,6 +143,19 @@ impl Taken {
         buffer: B,
         location: Result<Location>,
     ) -> Result<(B, usize), BufferError<B>> {
+        let (buffer, len) =
+            Self::land_in_until(link, next, buffer, location, pin!(pending())).await?;
+        Ok((buffer, len.expect("nothing stops it")))
+    }
+
+    /// The size is `None` if `stop` came first.
+    pub(super) async fn land_in_until<B: RecvBuffer>(
+        link: &dyn AnyLink,
+        next: impl Future<Output = Result<Self>>,
+        buffer: B,
+        location: Result<Location>,
+        mut stop: Stop<'_>,
+    ) -> Result<(B, Option<usize>), BufferError<B>> {
         let (lease, into) = match location {
             Ok(location) => Lease::new(buffer, location),
             Err(error) => return Err(BufferError::new(error, Some(buffer))),
@@ -120,17 +164,25 @@ impl Taken {
             if into.device().is_some() {
                 link.resources().check_cuda()?;
             }
-            let mut taken = next.await?;
+            let mut taken = tokio::select! {
+                biased;
+                taken = next => taken?,
+                () = &mut stop => return Ok(None),
+            };
             taken.describe().await?;
             let len = taken.infos().first().map_or(0, FrameInfo::len);
-            taken.bring(vec![Target::Buffer(into.fitted(len)?.into())]).await?;
-            Ok(len)
+            let targets = vec![Target::Buffer(into.fitted(len)?.into())];
+            Ok(taken.bring(targets, stop).await?.map(|_| len))
         };
         let landed = landing.await;
         lease.finish(landed)
     }
 
-    async fn bring(mut self, mut targets: Vec<Target>) -> Result<Box<Unfinished>> {
+    async fn bring(
+        mut self,
+        mut targets: Vec<Target>,
+        mut stop: Stop<'_>,
+    ) -> Result<Option<Box<Unfinished>>> {
         self.describe().await?;
         let (link, resources) = (&self.link, self.link.resources());
         let Some(Body::Unfinished(message)) = &mut self.body else {
@@ -150,13 +202,23 @@ impl Taken {
         let mut arrived = Ok(());
         if let Some(pending) = &message.pending {
             let landing = Landing::new(&**link, pending, &message.infos, &targets)?;
-            arrived = link.start_receiving();
+            arrived = link.start_receiving(pending.tag, landing.declined());
             if arrived.is_ok() {
                 start(message, link, landing, &mut targets);
             }
         }
         if let Some(job) = &mut message.moving {
-            let landed = poll_fn(|cx| poll_job(&**link, cx, job)).await;
+            let landed = poll_fn(|cx| match poll_job(&**link, cx, job) {
+                Poll::Pending => stop.as_mut().poll(cx).map(|()| None),
+                landed => landed.map(Some),
+            });
+            let Some(landed) = landed.await else {
+                if let Some(mut job) = self.refuse(Refusal::Discarded) {
+                    // Whatever its outcome, the job has then let go of the targets.
+                    let _ = poll_fn(|cx| poll_job(&*self.link, cx, &mut job)).await;
+                }
+                return Ok(None);
+            };
             message.moving = None;
             arrived = landed.map(|landed| {
                 landed.into_iter().for_each(|(index, slot)| message.slots[index] = slot)
@@ -191,7 +253,7 @@ impl Taken {
         let Some(Body::Unfinished(message)) = self.body.take() else {
             unreachable!("it has been described")
         };
-        Ok(message)
+        Ok(Some(message))
     }
 }
 
@@ -212,8 +274,9 @@ fn start(
     landing: Landing,
     targets: &mut [Target],
 ) {
-    let segments = message.pending.take().map_or_else(Vec::new, |pending| pending.segments);
-    for &(index, _) in segments.iter().flat_map(|segment| &segment.frames) {
+    let Some(pending) = message.pending.take() else { return };
+    message.transfer = Some(pending.tag);
+    for &(index, _) in pending.segments.iter().flat_map(|segment| &segment.frames) {
         if let Target::Nowhere = std::mem::replace(&mut targets[index], Target::Met) {
             message.infos[index] = Frame::default().info();
         }

@@ -9,12 +9,18 @@ use smallvec::SmallVec;
 #[derive(Default)]
 pub(crate) struct Deferred {
     wakers: Vec<Waker>,
+    /// To be dropped unwoken. A waker may own its task, and so anything that the task holds.
+    spent: Vec<Waker>,
     garbage: Vec<Box<dyn Send>>,
 }
 
 impl Deferred {
     pub(crate) fn wake(&mut self, waker: &Waker) {
         self.wakers.push(waker.clone());
+    }
+
+    pub(super) fn discard_waker(&mut self, waker: Waker) {
+        self.spent.push(waker);
     }
 
     pub(crate) fn discard(&mut self, value: impl Send + 'static) {
@@ -28,16 +34,18 @@ impl Deferred {
 
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.wakers.is_empty() && self.garbage.is_empty()
+        self.wakers.is_empty() && self.spent.is_empty() && self.garbage.is_empty()
     }
 
     /// Returns the work, to be done once the lock is released.
     pub(super) fn take(&mut self) -> impl FnOnce() + use<> {
         // Drained, so that the list keeps its room and a wake-up allocates nothing.
         let wakers: SmallVec<[Waker; 4]> = self.wakers.drain(..).collect();
+        let spent: SmallVec<[Waker; 2]> = self.spent.drain(..).collect();
         let garbage = std::mem::take(&mut self.garbage);
         move || {
             wakers.into_iter().for_each(|waker| contain(|| waker.wake()));
+            spent.into_iter().for_each(|waker| contain(|| drop(waker)));
             garbage.into_iter().for_each(|value| contain(|| drop(value)));
         }
     }

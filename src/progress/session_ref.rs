@@ -28,8 +28,10 @@ pub(crate) trait Waitable: Session {
     fn queue(&mut self, reason: Self::Reason) -> Option<&mut WaitQueue>;
     /// How many tasks are ahead of `key` in that queue. Unlike `queue`, this makes none.
     fn position(&mut self, reason: Self::Reason, key: &WaitKey) -> usize;
+    /// A task has joined a queue.
+    fn joined(&mut self, _: Self::Reason, _: &WaitKey) {}
     /// Passes on the turn of a task that has left a queue.
-    fn left(&mut self, reason: Self::Reason, io: &mut Io<'_>);
+    fn left(&mut self, reason: Self::Reason, key: &WaitKey, io: &mut Io<'_>);
     /// Sends what has been queued. It is called before the lock is released.
     fn flush(&mut self, worker: Option<&mut Worker>);
 }
@@ -83,6 +85,19 @@ impl<S: Waitable> SessionRef<S> {
         reason: S::Reason,
         mode: WaitMode,
         key: &mut WaitKey,
+        check: impl FnMut(&mut S, &mut Io<'_>, usize) -> Option<T>,
+    ) -> Poll<T> {
+        self.poll_in_queue::<T, true>(cx, reason, mode, key, check)
+    }
+
+    /// Unless the task `LEAVES` the queue with its value, it keeps its place.
+    #[inline(always)]
+    fn poll_in_queue<T, const LEAVES: bool>(
+        &self,
+        cx: &mut Context<'_>,
+        reason: S::Reason,
+        mode: WaitMode,
+        key: &mut WaitKey,
         mut check: impl FnMut(&mut S, &mut Io<'_>, usize) -> Option<T>,
     ) -> Poll<T> {
         if key.is_queued() {
@@ -99,7 +114,9 @@ impl<S: Waitable> SessionRef<S> {
                 let ahead = if sleepers.urgent == 0 { 0 } else { session.position(reason, key) };
                 let value = check(session, io, ahead);
                 match (&value, waker) {
-                    (Some(_), _) if key.is_queued() => leave(session, io, sleepers, reason, key),
+                    (Some(_), _) if LEAVES && key.is_queued() => {
+                        leave(session, io, sleepers, reason, key)
+                    }
                     (None, Some(waker)) => sleep(session, io, sleepers, reason, key, waker),
                     _ => {}
                 }
@@ -157,6 +174,7 @@ fn sleep<S: Waitable>(
         sleepers.urgent += usize::from(reason.is_urgent());
         sleepers.ever += 1;
         key.set(sleepers.ever);
+        session.joined(reason, key);
     }
     if let Some(queue) = session.queue(reason) {
         queue.sleep(key, waker, io.later);
@@ -173,10 +191,9 @@ fn leave<S: Waitable>(
 ) {
     sleepers.urgent -= usize::from(reason.is_urgent());
     if let Some(queue) = session.queue(reason) {
-        queue.remove(key);
+        queue.remove(key, io.later);
     }
-    *key = WaitKey::default();
-    session.left(reason, io);
+    session.left(reason, &std::mem::take(key), io);
 }
 
 /// One task's wait. It leaves the queue when dropped.
@@ -200,6 +217,21 @@ impl<'a, S: Waitable> Waiter<'a, S> {
     ) -> Poll<T> {
         let mode = if self.reason.is_urgent() { WaitMode::Spin } else { WaitMode::Sleep };
         self.session.poll_wait(cx, self.reason, mode, &mut self.key, check)
+    }
+
+    /// Like [`poll`](Self::poll), but the task keeps its place for another wait.
+    pub(crate) fn poll_and_stay<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        check: impl FnMut(&mut S, &mut Io<'_>, usize) -> Option<T>,
+    ) -> Poll<T> {
+        self.session.poll_in_queue::<T, false>(
+            cx,
+            self.reason,
+            WaitMode::Spin,
+            &mut self.key,
+            check,
+        )
     }
 }
 

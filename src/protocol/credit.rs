@@ -28,5 +28,6 @@ pub fn message_charge(header: usize, frames: usize, totals: &Totals) -> usize {
 /// What a message takes of the receiver's [budget](super::limits::Limits::eager_budget).
 #[inline]
 pub fn eager(totals: &Totals) -> usize {
-    if totals.inline > INLINE { totals.inline } else { 0 }
+    let is_long = totals.inline > INLINE && totals.with_record() - totals.lent > INLINE;
+    if is_long { totals.inline } else { 0 }
 }

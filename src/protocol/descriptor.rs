@@ -6,7 +6,8 @@ use super::direct::Direct;
 use super::limits::LARGEST_MESSAGE;
 use super::{FileId, FrameInfo, LoanId, Malformed, MemoryKind, size, take};
 
-/// The most host payload that always goes without waiting for the receiver.
+/// The most host payload that always goes without waiting for the receiver. Before version 3, the
+/// padding between frames counts too.
 pub const INLINE: usize = 32 << 10;
 /// A frame's entry, with a loan's id.
 pub const LONGEST_ENTRY: usize = 8 + LOAN_LEN;
@@ -62,6 +63,8 @@ pub struct Totals {
     pub payload: usize,
     pub on_device: usize,
     pub lent: usize,
+    /// Those in host frames that travel as bulk data.
+    pub bulk_on_host: usize,
     /// The inline frames, with their padding.
     pub inline: usize,
     pub has_device: bool,
@@ -76,6 +79,12 @@ impl Totals {
             totals.add(Entry { len: frame.len(), kind: frame.kind(), path: FramePath::Alone });
         }
         totals
+    }
+
+    /// The bytes that are at the receiver's disposal as soon as the record is: inline, or lent.
+    #[inline]
+    pub fn with_record(&self) -> usize {
+        self.payload.saturating_sub(self.on_device).saturating_sub(self.bulk_on_host)
     }
 
     /// Whether every frame is inline, and on the host.
@@ -94,7 +103,12 @@ impl Totals {
             FramePath::Inline if len == 0 => {}
             FramePath::Inline => self.inline = inline_offset(self.inline) + len,
             FramePath::Lent => self.lent = self.lent.saturating_add(len),
-            FramePath::Alone | FramePath::NewPack | FramePath::Packed => self.has_bulk = true,
+            FramePath::Alone | FramePath::NewPack | FramePath::Packed => {
+                self.has_bulk = true;
+                if kind == MemoryKind::Host {
+                    self.bulk_on_host = self.bulk_on_host.saturating_add(len);
+                }
+            }
         }
     }
 }

@@ -1,5 +1,7 @@
 //! What a context is willing to receive. Rust peers learn it in the hello, and refuse to send more.
 
+use super::MemoryKind;
+use super::descriptor::{self, INLINE};
 use crate::{Result, error};
 
 /// Sizes on the wire have 56 bits.
@@ -66,8 +68,10 @@ impl Limits {
     /// The longest record that a peer within these limits can send.
     pub fn longest_record(&self) -> usize {
         self.header_size
-            + self.frames * super::descriptor::LONGEST_ENTRY
-            + 2 * super::descriptor::INLINE
+            + self.frames * descriptor::LONGEST_ENTRY
+            + 2 * INLINE
+            // Every frame that holds a byte may be padded.
+            + self.frames.min(INLINE) * descriptor::alignment(MemoryKind::Host)
             + self.eager_budget()
     }
 }

@@ -6,6 +6,8 @@ use super::Malformed;
 
 /// The flow that all tags share. Every other flow is a channel.
 pub const TAGS: u32 = u32::MAX;
+/// The most tags that a side may have asked for at a time.
+pub const MOST_WANTED: usize = 1 << 20;
 /// The longest reason for a reset, in bytes.
 pub const LONGEST_REASON: usize = 1024;
 
@@ -60,7 +62,7 @@ pub enum Record<'a> {
         window: u64,
         connection: u64,
     },
-    /// The sender can go on only when the flow has nothing unread.
+    /// The sender waits for credit. The receiver returns all of it once the flow has nothing unread.
     Blocked {
         flow: u32,
     },
@@ -98,6 +100,26 @@ pub enum Record<'a> {
     /// From version 3: so much of the budget for eager messages is free again.
     Room {
         bytes: u32,
+    },
+    /// From version 3: none of a transfer's bulk data is wanted any more. Its send fails, unless the
+    /// message was `declined`.
+    Cancel {
+        transfer: u32,
+        declined: bool,
+    },
+    /// From version 3: so many of a transfer's bytes are in frames that are not wanted.
+    Decline {
+        transfer: u32,
+        host: u64,
+        device: u64,
+    },
+    /// From version 3: a receive waits under the tag, so one payload may go without credit.
+    Want {
+        tag: u64,
+    },
+    /// From version 3: takes back a `Want` that has not been used.
+    Unwant {
+        tag: u64,
     },
 }
 
@@ -137,6 +159,14 @@ impl<'a> Record<'a> {
             Self::More { bytes } => put!(13, bytes),
             Self::Batch { records } => put!(14, records),
             Self::Room { bytes } => put!(15, &bytes.to_le_bytes()),
+            Self::Cancel { transfer, declined } => {
+                put!(16, &transfer.to_le_bytes(), &[declined.into()])
+            }
+            Self::Decline { transfer, host, device } => {
+                put!(17, &transfer.to_le_bytes(), &host.to_le_bytes(), &device.to_le_bytes());
+            }
+            Self::Want { tag } => put!(18, &tag.to_le_bytes()),
+            Self::Unwant { tag } => put!(19, &tag.to_le_bytes()),
         }
     }
 
@@ -162,6 +192,17 @@ impl<'a> Record<'a> {
             13 => Self::More { bytes },
             14 => Self::Batch { records: bytes },
             15 => Self::Room { bytes: bytes.try_get_u32_le()? },
+            16 => Self::Cancel {
+                transfer: bytes.try_get_u32_le()?,
+                declined: bytes.try_get_u8()? != 0,
+            },
+            17 => Self::Decline {
+                transfer: bytes.try_get_u32_le()?,
+                host: bytes.try_get_u64_le()?,
+                device: bytes.try_get_u64_le()?,
+            },
+            18 => Self::Want { tag: bytes.try_get_u64_le()? },
+            19 => Self::Unwant { tag: bytes.try_get_u64_le()? },
             _ => return Err(Malformed("a record's kind is unknown")),
         })
     }

@@ -4,7 +4,7 @@ use tracing::Instrument;
 
 use super::chunks::Chunks;
 use super::direct::DirectCopy;
-use super::route::{Carrier, Direction, Moved};
+use super::route::{ByKind, Carrier, Direction, Moved};
 use crate::Result;
 use crate::memory::Layout;
 use crate::protocol::MemoryKind;
@@ -14,6 +14,8 @@ use crate::protocol::descriptor::Bulk;
 pub(crate) struct Transfer {
     direction: Direction,
     tag: u64,
+    /// What the counters get if it succeeds.
+    payload: ByKind,
     /// What is tried first.
     direct: Option<Box<DirectCopy>>,
     chunks: Chunks,
@@ -28,11 +30,12 @@ impl Transfer {
         tag: u64,
         segments: Vec<(Layout, MemoryKind)>,
         bulk: Option<Bulk>,
+        payload: ByKind,
     ) -> Result<Self> {
         let layouts = segments.iter().map(|(layout, _)| layout);
         let direct = DirectCopy::new(carrier, direction, bulk, layouts)?;
         let chunks = Chunks::new(carrier.route(), direction, tag, segments, bulk)?;
-        Ok(Self { direction, tag, direct, chunks })
+        Ok(Self { direction, tag, payload, direct, chunks })
     }
 
     /// Moves everything, in a job. The session has already counted it as sending or receiving.
@@ -48,16 +51,18 @@ impl Transfer {
         let moved = moved.map_err(|error| carrier.fail(error));
         // After a failure, the teardown ends these, and then the buffer can go back to its owner.
         self.chunks.drain().await;
-        carrier.transferred(direction, self.tag, moved.as_ref().copied().unwrap_or_default());
-        moved.map(drop)
+        let done = moved.as_ref().copied().unwrap_or_default();
+        let wanted = carrier.transferred(direction, self.tag, done);
+        moved.and(wanted)
     }
 
     async fn move_all(&mut self, carrier: &dyn Carrier) -> Result<Moved> {
+        let payload = self.payload;
         if let Some(direct) = self.direct.take()
-            && direct.run(carrier).await?
+            && direct.run(carrier, self.tag).await?
         {
-            return Ok(Moved { direct: self.chunks.len(), ..Moved::default() });
+            return Ok(Moved { payload, direct: true, staged: 0 });
         }
-        Ok(Moved { staged: self.chunks.run(carrier).await?, ..Moved::default() })
+        Ok(Moved { payload, direct: false, staged: self.chunks.run(carrier).await? })
     }
 }

@@ -1,5 +1,6 @@
 //! Bulk data through UCX: segments cut into chunks, a few in flight under one tag, and staged where
-//! they must be.
+//! they must be. Both sides count on the same number of chunks, so what remains of a cancelled transfer
+//! is sent and received as empty ones.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -51,12 +52,11 @@ impl Chunks {
         let segments: Vec<_> = segments.into_iter().map(segment).collect();
 
         // For each kind of staging: how many chunks need it, and the longest.
-        let (mut needs, mut staged) = (Vec::<(Stage, usize, usize)>::new(), 0);
+        let mut needs = Vec::<(Stage, usize, usize)>::new();
         for segment in segments.iter().filter(|one| !one.layout.is_hole(0..one.layout.len())) {
             for range in segment.chunks() {
                 let path = segment.path(&route.link, direction, range.clone());
                 let Some(stage) = segment.stage(path, range.clone()) else { continue };
-                staged += range.len();
                 match needs.iter_mut().find(|(known, ..)| *known == stage) {
                     Some((_, count, longest)) => {
                         (*count, *longest) = (*count + 1, range.len().max(*longest))
@@ -72,7 +72,16 @@ impl Chunks {
             }
         }
         let len = segments.iter().fold(0usize, |sum, one| sum.saturating_add(one.layout.len()));
-        Ok(Self { direction, tag, segments, len, spare, staged, flight: VecDeque::new(), load: 0 })
+        Ok(Self {
+            direction,
+            tag,
+            segments,
+            len,
+            spare,
+            staged: 0,
+            flight: VecDeque::new(),
+            load: 0,
+        })
     }
 
     pub(super) fn len(&self) -> usize {
@@ -114,7 +123,10 @@ impl Chunks {
             self.land(carrier).await?;
         }
         let Self { direction, tag, .. } = *self;
-        let path = self.segments[segment].path(&carrier.route().link, direction, range.clone());
+        let path = match carrier.is_cancelled(direction, tag) {
+            true => ChunkPath::Nowhere,
+            false => self.segments[segment].path(&carrier.route().link, direction, range.clone()),
+        };
         let staging = match self.segments[segment].stage(path, range.clone()) {
             Some(stage) => Some(self.take_spare(carrier, stage).await?),
             None => None,
@@ -122,6 +134,7 @@ impl Chunks {
         let layout = &self.segments[segment].layout;
         let request = match (&staging, path) {
             (Some((_, region)), _) => {
+                self.staged += range.len();
                 if direction == Direction::Send {
                     layout.gather(range.clone(), region).await?;
                 }
@@ -153,10 +166,11 @@ impl Chunks {
     /// Finishes the oldest chunk in flight.
     async fn land(&mut self, carrier: &dyn Carrier) -> Result<()> {
         let chunk = self.flight.pop_front().expect("what is awaited is in flight");
-        let receiving = self.direction == Direction::Receive;
+        let mut receiving = self.direction == Direction::Receive;
         match chunk.request.await {
             Ok(_) | Err(Status::TRUNCATED) if !chunk.wanted => {}
             Ok(len) if !receiving || len == chunk.range.len() => {}
+            Ok(0) if carrier.is_cancelled(self.direction, self.tag) => receiving = false,
             Ok(_) | Err(Status::TRUNCATED) => {
                 return Err(Malformed("a frame is not of the size announced").into());
             }

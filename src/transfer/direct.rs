@@ -2,6 +2,7 @@
 //!
 //! A side that has a share to copy waits for a map of where that lies in the other's memory, and
 //! answers with a verdict. If either could not copy, the whole transfer goes through UCX after all.
+//! A cancelled transfer takes the same way out, and UCX then moves nothing.
 
 use std::ops::Range;
 
@@ -54,8 +55,8 @@ impl DirectCopy {
         Ok(Some(Box::new(Self { direction, layout, outgoing, incoming, ours, theirs, room })))
     }
 
-    /// Says whether all has been copied. The two sides come to the same answer.
-    pub(super) async fn run(&self, carrier: &dyn Carrier) -> Result<bool> {
+    /// Says whether all of the transfer under `tag` has been copied. The two sides come to the same answer.
+    pub(super) async fn run(&self, carrier: &dyn Carrier, tag: u64) -> Result<bool> {
         let (route, lost) = (carrier.route(), |status| carrier.lose(status));
         let Some(ledger) = route.ledger.as_ref().filter(|_| route.link.direct) else {
             return Err(Malformed("it asked for a direct copy that was not agreed").into());
@@ -84,7 +85,7 @@ impl DirectCopy {
             if self.direction == Direction::Receive && !direct::covers(&theirs, self.ours.clone()) {
                 return Err(Malformed("a map leaves out some of the data").into());
             }
-            copied = copied && self.copy(carrier, &theirs).await;
+            copied = copied && self.copy(carrier, tag, &theirs).await;
             let verdict = if copied { Vec::new() } else { vec![0] };
             self.send(carrier, verdict).await.map_err(lost)?;
         }
@@ -100,7 +101,7 @@ impl DirectCopy {
     }
 
     /// Copies this side's share, and says whether it could.
-    async fn copy(&self, carrier: &dyn Carrier, theirs: &[MapEntry]) -> bool {
+    async fn copy(&self, carrier: &dyn Carrier, tag: u64, theirs: &[MapEntry]) -> bool {
         // Nothing is to be done for the bytes that the receiver has declined.
         let Some((first, last)) = theirs.first().zip(theirs.last()) else { return true };
         let end = last.offset + last.len;
@@ -112,6 +113,9 @@ impl DirectCopy {
             }
             if start > first.offset {
                 pace::next_turn().await;
+                if carrier.is_cancelled(self.direction, tag) {
+                    return false;
+                }
             }
             let Some(remote) = carrier.remote() else {
                 return false;

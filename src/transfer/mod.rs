@@ -12,4 +12,4 @@ mod transport;
 pub use transport::{Transport, Transports};
 
 pub(crate) use bulk::Transfer;
-pub(crate) use route::{Carrier, Direction, Moved, Route};
+pub(crate) use route::{ByKind, Carrier, Direction, Moved, Route};

@@ -1,6 +1,6 @@
 //! Chooses the path of every frame, from what the link can do and what the message holds.
 //!
-//! Nothing here does I/O, and every size at which the path changes is here. The tests at the end are
+//! Nothing here does I/O, and every size at which the path changes is here. Its tests are
 //! the table of paths.
 
 use std::time::Duration;
@@ -153,7 +153,9 @@ pub(crate) fn message(
             _ => all_small = false,
         }
     }
-    if all_small && inline <= INLINE {
+    // From version 3 the padding takes nothing from what is sent without waiting.
+    let ignores_padding = link.version >= 3 && copied <= INLINE;
+    if all_small && (inline <= INLINE || ignores_padding) {
         let totals = Totals { payload: copied, inline, ..Totals::default() };
         return (all_inline(frames.map(|frame| frame.len)), totals);
     }
@@ -161,7 +163,11 @@ pub(crate) fn message(
     let below = if link.transport == Transport::Tcp { 256 * KIB } else { 16 * KIB };
     let mut packer = Packer {
         inline: 0,
-        most_inline: if copied > INLINE { INLINE_BESIDE_BULK } else { INLINE },
+        most_inline: match copied {
+            _ if ignores_padding => inline,
+            ..=INLINE => INLINE,
+            _ => INLINE_BESIDE_BULK,
+        },
         packs: [(Packing { below, up_to: MIB }, 0), (DEVICE_PACKING, 0)],
     };
     let mut totals = Totals::default();
@@ -189,7 +195,8 @@ impl Packer {
         if len == 0 {
             return FramePath::Inline;
         }
-        if kind == Host && descriptor::inline_offset(self.inline) + len <= self.most_inline {
+        let fits = descriptor::inline_offset(self.inline) + len <= self.most_inline;
+        if kind == Host && len <= INLINE && fits {
             self.inline = descriptor::inline_offset(self.inline) + len;
             return FramePath::Inline;
         }

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use super::plan::{self, Capabilities};
 use super::transport::Transports;
-use crate::Error;
 use crate::memory::{IoVec, Region, Staging};
+use crate::protocol::descriptor::Totals;
+use crate::protocol::{FrameInfo, MemoryKind};
 use crate::same_host::{Ledger, Remote};
 use crate::ucp::{Payload, Request, Status};
+use crate::{Error, Result};
 
 /// What the handshake has settled about the way to one peer.
 pub(crate) struct Route {
@@ -24,16 +26,37 @@ pub(crate) struct Route {
     pub(crate) staging: Arc<Staging>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Direction {
     Send,
     Receive,
 }
 
-/// How many of a transfer's bytes took the paths that have counters.
+/// Bytes of payload, by the kind of memory that they are sent from.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct ByKind {
+    pub(crate) host: usize,
+    pub(crate) device: usize,
+}
+
+impl ByKind {
+    /// A message's bulk data.
+    pub(crate) fn of(totals: &Totals) -> Self {
+        Self { host: totals.bulk_on_host, device: totals.on_device }
+    }
+
+    pub(crate) fn add(&mut self, frame: FrameInfo) {
+        let sum = if frame.kind() == MemoryKind::Host { &mut self.host } else { &mut self.device };
+        *sum = sum.saturating_add(frame.len());
+    }
+}
+
+/// What a transfer has done.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Moved {
-    pub(crate) direct: usize,
+    pub(crate) payload: ByKind,
+    /// It was a direct copy.
+    pub(crate) direct: bool,
     pub(crate) staged: usize,
 }
 
@@ -50,8 +73,10 @@ pub(crate) trait Carrier: Send + Sync {
     fn fail(&self, error: Error) -> Error;
     /// Like `fail`, for a failure that UCX reported.
     fn lose(&self, status: Status) -> Error;
-    /// Notes that a transfer is over, in whatever way.
-    fn transferred(&self, direction: Direction, tag: u64, moved: Moved);
+    /// Whether the receiver wants no more of the transfer.
+    fn is_cancelled(&self, direction: Direction, tag: u64) -> bool;
+    /// Notes that a transfer is over, in whatever way. Fails if it was cancelled.
+    fn transferred(&self, direction: Direction, tag: u64, moved: Moved) -> Result<()>;
 
     /// Posts one region, in the form that suits the link.
     fn post_region(&self, direction: Direction, tag: u64, region: Region) -> Request {

@@ -1,6 +1,6 @@
 //! What an endpoint counts.
 
-use ucx_comm::Traffic;
+use ucx_comm::{Placement, Traffic};
 
 use super::*;
 
@@ -74,5 +74,44 @@ fn a_context_adds_up_its_connections_and_remembers_those_that_have_gone() {
             peer.meet().await;
             assert_usable(endpoint).await;
         },
+    );
+}
+
+#[test]
+fn declined_bytes_are_not_counted() {
+    fn assert_only_the_wanted(endpoint: &Endpoint, traffic: Traffic) {
+        assert_eq!(host(traffic), (2, 2 * MIB));
+        assert!(endpoint.stats().direct_bytes <= 2 * MIB as u64);
+    }
+    pair(
+        async |Side { endpoint, .. }| {
+            endpoint.send_message(message(1, &[8 * MIB])).await.unwrap();
+            endpoint.send_message(message(1, &[8 * MIB, 2 * MIB])).await.unwrap();
+            assert_only_the_wanted(endpoint, endpoint.stats().sent);
+        },
+        async |Side { endpoint, .. }| {
+            endpoint.recv_header().await.unwrap().decline();
+            let mut incoming = endpoint.recv_header().await.unwrap();
+            incoming.place(0, Placement::Nowhere).unwrap();
+            incoming.accept().await.unwrap();
+            assert_only_the_wanted(endpoint, endpoint.stats().received);
+        },
+    );
+}
+
+#[test]
+fn the_wait_for_credit_grows_while_a_send_is_blocked_and_outlasts_it() {
+    const A_WHILE: Duration = Duration::from_millis(100);
+    Pair::new().configure_there(|builder| builder.max_unread_per_channel(KIB)).run(
+        async |Side { endpoint, .. }| {
+            endpoint.send(TAG, pattern(1, KIB)).await.unwrap();
+            let mut blocked = Box::pin(endpoint.send(TAG, pattern(1, KIB)));
+            assert_pending(&mut blocked).await;
+            eventually(|| endpoint.stats().credit_wait >= A_WHILE).await;
+            drop(blocked);
+            let total = endpoint.stats().credit_wait;
+            assert!(total >= A_WHILE && endpoint.stats().credit_wait == total);
+        },
+        async |_| {},
     );
 }

@@ -98,7 +98,8 @@ fn each_frame_lands_where_it_was_placed() {
             for _ in 0..2 {
                 endpoint.send_message(message(1, &sizes)).await.unwrap();
             }
-            assert!(direct_bytes(endpoint) >= 2 * sizes.iter().sum::<usize>());
+            let declined: usize = sizes.iter().step_by(3).sum();
+            assert_eq!(direct_bytes(endpoint), 2 * sizes.iter().sum::<usize>() - declined);
         },
         async |Side { endpoint, .. }| {
             assert_message(&endpoint.recv_message().await.unwrap(), 1, &sizes);

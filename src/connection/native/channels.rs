@@ -1,7 +1,7 @@
 //! The life of channels. Each side ends its sending once and stops its reading once, and a channel
 //! is retired when all four have happened.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
@@ -40,8 +40,10 @@ pub(super) struct Channels {
     /// How many more each side may open.
     we_may_open: usize,
     they_may_open: usize,
-    unaccepted: VecDeque<(u32, Message)>,
+    /// With their headers. A side numbers its channels in the order in which it opens them.
+    unaccepted: BTreeMap<u32, Message>,
     acceptors: WaitQueue,
+    openers: WaitQueue,
 }
 
 impl Channels {
@@ -51,7 +53,8 @@ impl Channels {
             next_id: if listened { 2 } else { 1 },
             we_may_open: their_limit,
             they_may_open: our_limit,
-            unaccepted: VecDeque::new(),
+            unaccepted: BTreeMap::new(),
+            openers: WaitQueue::default(),
             acceptors: WaitQueue::default(),
         }
     }
@@ -82,14 +85,30 @@ impl Channels {
         }
         self.they_may_open -= 1;
         self.by_id.insert(id, Box::default());
-        self.unaccepted.push_back((id, header));
+        self.unaccepted.insert(id, header);
         self.acceptors.wake_all(later);
         Ok(())
     }
 
     /// The oldest channel that the peer has opened and nobody has accepted, and its header.
     pub(super) fn accept(&mut self) -> Option<(u32, Message)> {
-        self.unaccepted.pop_front()
+        self.unaccepted.pop_first()
+    }
+
+    /// Takes the channel's header if nobody has accepted it, and its opener has ended both directions.
+    pub(super) fn take_if_cancelled(&mut self, id: u32) -> Option<Message> {
+        let is_in_use = self.is_open(id, End::TheirSending) || self.is_open(id, End::TheirReading);
+        if is_in_use { None } else { self.unaccepted.remove(&id) }
+    }
+
+    /// Whether the peer allows another channel.
+    pub(super) fn may_open(&self) -> bool {
+        self.we_may_open > 0
+    }
+
+    /// The channel that this side opened last, while the peer reads it.
+    pub(super) fn latest(&self) -> Option<u32> {
+        self.next_id.checked_sub(2).filter(|&id| id > 0 && self.is_open(id, End::TheirReading))
     }
 
     #[inline]
@@ -172,6 +191,7 @@ impl Channels {
         if gone {
             later.discard(self.by_id.remove(&id));
         }
+        self.openers.wake(0, later);
         Some(gone)
     }
 
@@ -183,6 +203,10 @@ impl Channels {
         &mut self.acceptors
     }
 
+    pub(super) fn openers(&mut self) -> &mut WaitQueue {
+        &mut self.openers
+    }
+
     pub(super) fn watchers(&mut self, id: u32) -> Option<&mut WaitQueue> {
         Some(&mut self.by_id.get_mut(&id)?.watchers)
     }
@@ -190,6 +214,7 @@ impl Channels {
     pub(super) fn wake_all(&self, later: &mut Deferred) {
         self.by_id.values().for_each(|channel| wake(channel, later));
         self.acceptors.wake_all(later);
+        self.openers.wake_all(later);
     }
 }
 

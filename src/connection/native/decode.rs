@@ -9,10 +9,10 @@ use crate::connection::delivery::{Body, PendingBulk, Slot, Unfinished, padded_fr
 use crate::memory::{
     Frame, Frames, HOST_ALIGN, Message, aligned_buffer, aligned_copy, collect_small,
 };
-use crate::protocol::descriptor::{self, Entry, FramePath, INLINE, MessageDescriptor};
+use crate::protocol::descriptor::{self, Entry, FramePath, MessageDescriptor};
 use crate::protocol::limits::Limits;
 use crate::protocol::record::Record;
-use crate::protocol::{LoanId, Malformed};
+use crate::protocol::{LoanId, Malformed, credit};
 use crate::same_host::Borrower;
 use crate::{Result, error};
 
@@ -117,7 +117,7 @@ impl Decoder {
             return self.borrow(Some(loan), totals.lent).map(Body::Bytes);
         }
         let separate = bulk.separate || !self.packing;
-        if message.buffered.is_some() || totals.inline > INLINE {
+        if message.buffered.is_some() || credit::eager(&totals) > 0 {
             return self.unpack_eager(message, is_tag, separate, whole);
         }
         let contents = keep(message.contents, header_len, whole);

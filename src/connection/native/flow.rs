@@ -4,9 +4,14 @@
 //! A flow with nothing unread may always send one record. So a record larger than the window still
 //! goes, and stalled flows that fill the connection's share cannot stop the others.
 
+use std::time::Duration;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::progress::{Deferred, WaitQueue};
+use super::waiting::Stopwatch;
+use super::wants::Wanted;
+use crate::connection::inbox::Source;
+use crate::progress::{Deferred, WaitKey, WaitQueue};
 use crate::protocol::Malformed;
 use crate::protocol::limits::Limits;
 use crate::protocol::record::{Record, TAGS};
@@ -22,6 +27,8 @@ pub(super) struct Flows {
     channels: FxHashMap<u32, Flow>,
     /// Flows whose senders wait for the connection's credit, which any flow's may make up.
     crowded_out: FxHashSet<u32>,
+    wanted: Wanted,
+    credit_wait: Stopwatch,
 }
 
 #[derive(Default)]
@@ -53,9 +60,9 @@ macro_rules! flow {
 
 impl Flows {
     pub(super) fn new(ours: Limits, theirs: Limits) -> Self {
-        let (total, eager, tags, crowded_out) = Default::default();
+        let (total, eager, tags, crowded_out, wanted, credit_wait) = Default::default();
         let channels = [(0, Flow::default())].into_iter().collect();
-        Self { ours, theirs, total, eager, tags, channels, crowded_out }
+        Self { ours, theirs, total, eager, tags, channels, crowded_out, wanted, credit_wait }
     }
 
     pub(super) fn open(&mut self, channel: u32) {
@@ -81,6 +88,54 @@ impl Flows {
         flow.account.sent += charge;
         self.total.sent += charge;
         Ok(())
+    }
+
+    /// Whether [`spend`](Self::spend) or [`overdraw`](Self::overdraw) would succeed.
+    pub(super) fn could_spend(&mut self, to: Source, charge: usize) -> bool {
+        let has_room = self.total.sent + charge <= self.theirs.unread;
+        let has_credit = flow!(self, to.flow()).is_some_and(|Flow { account, .. }| {
+            account.sent == 0 || has_room && account.sent + charge <= self.theirs.window
+        });
+        has_credit || matches!(to, Source::Tag(tag) if self.wanted.contains(tag))
+    }
+
+    /// Spends credit that there is not, if the peer has asked for the tag.
+    pub(super) fn overdraw(&mut self, tag: u64, charge: usize) -> bool {
+        let is_wanted = self.wanted.remove(tag);
+        if is_wanted {
+            self.tags.account.sent += charge;
+            self.total.sent += charge;
+        }
+        is_wanted
+    }
+
+    pub(super) fn want(&mut self, tag: u64, later: &mut Deferred) -> Result<(), Malformed> {
+        self.wanted.add(tag)?;
+        self.wake_if_wanted(tag, later);
+        Ok(())
+    }
+
+    pub(super) fn unwant(&mut self, tag: u64) {
+        self.wanted.remove(tag);
+    }
+
+    fn wake_if_wanted(&self, tag: u64, later: &mut Deferred) {
+        if let Some(number) = self.wanted.oldest(tag).filter(|_| self.wanted.contains(tag)) {
+            self.tags.senders.wake_number(number, later);
+        }
+    }
+
+    /// The record that says that the flow is blocked, unless that has been said since its last credit.
+    pub(super) fn say_blocked(&mut self, id: u32) -> Option<Record<'static>> {
+        let said = std::mem::replace(&mut flow!(self, id)?.asked, true);
+        (!said).then_some(Record::Blocked { flow: id })
+    }
+
+    /// Whether a channel can be opened within the connection's credit. So that stalled channels cannot
+    /// keep all others from opening, it also can once the peer has read all on the `latest` one.
+    pub(super) fn has_room_to_open(&self, latest: u32, charge: usize) -> bool {
+        self.total.sent + charge <= self.theirs.unread
+            || self.channels.get(&latest).is_none_or(|flow| flow.account.sent == 0)
     }
 
     /// Takes the credit that the peer has sent, and wakes the senders that it may help.
@@ -163,6 +218,41 @@ impl Flows {
     #[inline]
     pub(super) fn senders(&mut self, id: u32) -> Option<&mut WaitQueue> {
         Some(&mut flow!(self, id)?.senders)
+    }
+
+    /// How many senders are ahead of `key`. The oldest under a tag that the peer has asked for passes
+    /// those under other tags.
+    pub(super) fn position(&mut self, to: Source, key: &WaitKey) -> usize {
+        match to {
+            Source::Tag(tag)
+                if self.wanted.contains(tag) && self.wanted.oldest(tag) == key.number() =>
+            {
+                0
+            }
+            _ => self.senders(to.flow()).map_or(0, |senders| senders.position(key)),
+        }
+    }
+
+    /// A sender has begun to wait.
+    pub(super) fn joined(&mut self, to: Source, key: &WaitKey) {
+        self.credit_wait.start();
+        if let (Source::Tag(tag), Some(number)) = (to, key.number()) {
+            self.wanted.joined(tag, number);
+        }
+    }
+
+    /// Passes on the turn of a sender that has stopped waiting.
+    pub(super) fn left(&mut self, to: Source, key: &WaitKey, later: &mut Deferred) {
+        self.credit_wait.stop();
+        self.senders(to.flow()).into_iter().for_each(|senders| senders.wake(0, later));
+        if let (Source::Tag(tag), Some(number)) = (to, key.number()) {
+            self.wanted.left(tag, number);
+            self.wake_if_wanted(tag, later);
+        }
+    }
+
+    pub(super) fn credit_wait(&mut self) -> Duration {
+        self.credit_wait.total()
     }
 
     pub(super) fn wake_all(&self, later: &mut Deferred) {

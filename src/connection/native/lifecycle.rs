@@ -3,12 +3,13 @@
 
 use super::close::{Close, Event};
 use super::outbox::Outbox;
-use crate::connection::delivery::PendingBulk;
+use super::transfers::{Transfers, UnderWay};
+use crate::connection::delivery::{PendingBulk, Refusal};
 use crate::connection::ending::Ending;
 use crate::progress::Deferred;
 use crate::protocol::Malformed;
 use crate::protocol::record::Record;
-use crate::transfer::{Direction, Route};
+use crate::transfer::{ByKind, Direction, Route};
 use crate::ucp::EndpointId;
 use crate::{Error, Result, error};
 
@@ -16,6 +17,8 @@ pub(super) struct Lifecycle {
     outbox: Outbox,
     close: Close,
     ending: Ending,
+    version: u16,
+    transfers: Transfers,
     /// For how many more transfers the connection counts as shared between bulk data and small messages.
     shared_for: u8,
     /// Bulk data for the supervisor to decline. It already counts as being received.
@@ -30,6 +33,8 @@ impl Lifecycle {
             outbox: Outbox::new(endpoint, route),
             close: Close::default(),
             ending: Ending::new(route.peer_addr),
+            version: route.link.version,
+            transfers: Transfers::default(),
             shared_for: 0,
             unwanted: Vec::new(),
             peer_aborted: false,
@@ -53,6 +58,19 @@ impl Lifecycle {
     #[inline(always)]
     pub(super) fn has_ended(&self) -> bool {
         self.ending.reason().is_some()
+    }
+
+    /// Whether the peer knows Cancel, Decline, Want and Unwant.
+    pub(super) fn peer_takes_requests(&self) -> bool {
+        self.version >= 3
+    }
+
+    pub(super) fn transfers(&mut self) -> &mut Transfers {
+        &mut self.transfers
+    }
+
+    pub(super) fn is_cancelled(&self, direction: Direction, tag: u64) -> bool {
+        self.transfers.is_cancelled(direction, tag as u32)
     }
 
     /// Sends a control record, unless the peer has no more use for any.
@@ -130,23 +148,51 @@ impl Lifecycle {
         self.shared_for > 0
     }
 
-    pub(super) fn start_receiving(&mut self) -> Result<()> {
+    pub(super) fn start_receiving(&mut self, tag: u64, declined: ByKind) -> Result<()> {
         if !self.close.is_unsettled() {
             return Err(self.ending.reason().cloned().unwrap_or_else(|| self.closed_error()));
         }
         self.close.handle(Event::ReceiveStarted);
+        let transfer = tag as u32;
+        self.transfers.start(Direction::Receive, transfer, 0);
+        if declined != ByKind::default() && self.peer_takes_requests() {
+            let (host, device) = (declined.host as u64, declined.device as u64);
+            self.tell(Record::Decline { transfer, host, device });
+        }
         Ok(())
     }
 
-    pub(super) fn transferred(&mut self, direction: Direction, _: u64, later: &mut Deferred) {
+    /// Stops the receive that has this number.
+    pub(super) fn cancel(&mut self, transfer: u32, refusal: Refusal) {
+        if self.transfers.cancel(Direction::Receive, transfer, refusal)
+            && self.peer_takes_requests()
+        {
+            self.tell(Record::Cancel { transfer, declined: refusal == Refusal::Declined });
+        }
+    }
+
+    /// The application has let go of the connection, so what cancelled receives left moving is in vain.
+    pub(super) fn cancel_all(&mut self) {
+        self.transfers.receives().into_iter().for_each(|one| self.cancel(one, Refusal::Discarded));
+    }
+
+    pub(super) fn transferred(
+        &mut self,
+        direction: Direction,
+        tag: u64,
+        later: &mut Deferred,
+    ) -> UnderWay {
         self.shared_for = self.shared_for.saturating_sub(1);
         let sent = direction == Direction::Send;
         self.advance(if sent { Event::SendEnded } else { Event::ReceiveEnded }, later);
+        self.transfers.end(direction, tag as u32)
     }
 
-    /// Has the supervisor release the sender of bulk data that nobody will read.
-    pub(super) fn refuse(&mut self, pending: PendingBulk, later: &mut Deferred) {
-        if self.start_receiving().is_ok() {
+    /// Has the supervisor release the sender of bulk data that nobody will read. As with a small
+    /// message that is dropped unread, the send succeeds, and the next one on its channel fails.
+    pub(super) fn decline(&mut self, pending: PendingBulk, later: &mut Deferred) {
+        if self.start_receiving(pending.tag, ByKind::default()).is_ok() {
+            self.cancel(pending.tag as u32, Refusal::Declined);
             self.unwanted.push(pending);
             self.ending.notify(later);
         }

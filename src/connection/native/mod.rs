@@ -12,9 +12,11 @@ mod recv;
 mod send;
 mod session;
 mod supervise;
+mod transfers;
+mod waiting;
+mod wants;
 
 pub(crate) use peer::NativePeer;
-pub(crate) use send::PendingWrite;
 
 pub(super) use session::{Session, Terms};
 pub(super) use supervise::supervise;

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use futures::stream::unfold;
 use tokio::runtime::Handle;
 
-use super::queues::WaitFor;
 use super::recv::Receiver;
 use super::send::Sender;
 use super::session::Session;
+use super::waiting::WaitFor;
 use crate::connection::link::{AnyLink, Link};
-use crate::connection::peer::Peer;
+use crate::connection::peer::{Payloads, Peer};
 use crate::connection::taken::Taken;
 use crate::memory::{Frame, Message, RecvBuffer, SendBuffer};
 use crate::protocol::FrameInfo;
@@ -67,12 +68,18 @@ impl NativePeer {
         });
     }
 
-    pub(crate) fn drop_channel_half(&self, id: u32, reading: bool) {
+    /// Whether new channels are strict.
+    pub(crate) fn has_strict_channels(&self) -> bool {
+        self.link.resources().config().strict_channels
+    }
+
+    /// A direction that is still open ends, with a reset if there is a `reason`.
+    pub(crate) fn drop_channel_half(&self, id: u32, reading: bool, reason: Option<&str>) {
         self.link.session().with(|session, io| {
             if reading {
-                session.queues().stop_reading(id, None, io.later);
+                session.queues().stop_reading(id, reason, io.later);
             } else {
-                session.queues().end_sending(id, None, io.later);
+                session.queues().end_sending(id, reason, io.later);
             }
             session.queues().drop_channel_half(id, io.later);
         });
@@ -116,10 +123,16 @@ impl Peer for NativePeer {
         self.receiver.recv_tag_into(tag, buffer)
     }
 
+    fn payloads(&self, tag: u64) -> Payloads {
+        Box::pin(unfold(self.receiver.clone(), move |receiver| async move {
+            Some((receiver.take_tag(tag).await, receiver))
+        }))
+    }
+
     fn probe(&self, tag: u64) -> impl Future<Output = Result<FrameInfo>> + Send {
         self.link
             .session()
-            .wait(WaitFor::Probe, move |session, _, _| session.queues().probe(tag).transpose())
+            .wait(WaitFor::Probe(tag), move |session, _, _| session.queues().probe(tag).transpose())
     }
 
     fn try_probe(&self, tag: u64) -> Result<Option<FrameInfo>> {
@@ -142,6 +155,7 @@ impl Peer for NativePeer {
 
 impl Drop for NativePeer {
     fn drop(&mut self) {
+        self.link.session().with(|session, _| session.life().cancel_all());
         self.link.start_closing();
     }
 }

@@ -2,7 +2,6 @@
 //! the credit that goes with them. All of this runs under the worker's lock.
 
 use std::iter::empty;
-use std::time::Instant;
 
 use bytes::Bytes;
 
@@ -11,15 +10,19 @@ use super::close::Event;
 use super::flow::Flows;
 use super::lifecycle::Lifecycle;
 use super::outbox::Outbox;
-use crate::connection::delivery::{Body, Charge, Delivery};
+use super::waiting::WaitFor;
+use super::wants::Wants;
+use crate::connection::config::Config;
+use crate::connection::delivery::{Body, Charge, Delivery, Refusal};
 use crate::connection::inbox::{Inbox, Source, Tags};
 use crate::connection::stats::EndpointStats;
 use crate::memory::{Frame, Message};
-use crate::progress::{Deferred, Io, WaitKey, WaitQueue, WaitReason, shutdown};
+use crate::progress::{Deferred, Io, WaitKey, WaitQueue, shutdown};
 use crate::protocol::descriptor::Totals;
 use crate::protocol::limits::Limits;
-use crate::protocol::record::{self, Record, TAGS};
+use crate::protocol::record::{Record, TAGS};
 use crate::protocol::{FrameInfo, Malformed, credit};
+use crate::transfer::Direction;
 use crate::ucp::Worker;
 use crate::{Error, Result};
 
@@ -31,7 +34,8 @@ pub(super) struct Queues {
     tags: Tags,
     channels: Channels,
     flows: Flows,
-    probers: WaitQueue,
+    wants: Wants,
+    skips_cancelled: bool,
     /// How many tags and messages have arrived.
     arrivals: u64,
     /// What a receiver last waited for, until something arrives or it gives up.
@@ -42,46 +46,23 @@ pub(super) struct Queues {
 /// What sending one record adds to the session's accounts.
 #[derive(Clone, Copy)]
 pub(super) struct Commit {
-    pub(super) flow: u32,
+    pub(super) to: Source,
     pub(super) charge: usize,
     pub(super) totals: Totals,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum WaitFor {
-    Inbox(Source),
-    /// Room to send on a flow.
-    Credit(u32),
-    /// Anything under any tag.
-    Probe,
-    /// A channel from the peer.
-    Accept,
-    /// The end of sending on a channel.
-    Stopped(u32),
-    /// A step towards the end of the connection.
-    Ending,
-}
-
-impl WaitReason for WaitFor {
-    #[inline]
-    fn is_urgent(self) -> bool {
-        !matches!(self, Self::Stopped(_) | Self::Ending)
-    }
-
-    #[inline]
-    fn yields_first(self) -> bool {
-        matches!(self, Self::Inbox(_) | Self::Probe | Self::Accept)
-    }
+    /// The number of its bulk data, if it has any.
+    pub(super) transfer: u32,
 }
 
 impl Queues {
-    pub(super) fn new(life: Lifecycle, listened: bool, ours: Limits, theirs: Limits) -> Self {
+    pub(super) fn new(life: Lifecycle, listened: bool, config: &Config, theirs: Limits) -> Self {
+        let ours = config.limits;
         Self {
             life,
             tags: Tags::default(),
             channels: Channels::new(listened, ours.channels, theirs.channels),
             flows: Flows::new(ours, theirs),
-            probers: WaitQueue::default(),
+            wants: Wants::default(),
+            skips_cancelled: config.skip_cancelled_channels,
             arrivals: 0,
             awaited: None,
             stats: EndpointStats::default(),
@@ -99,6 +80,7 @@ impl Queues {
     }
 
     pub(super) fn stats(&mut self) -> &mut EndpointStats {
+        self.stats.credit_wait = self.flows.credit_wait();
         &mut self.stats
     }
 
@@ -109,54 +91,87 @@ impl Queues {
     // Sending.
 
     /// Has `send` put a record on the wire, if it is this sender's turn and there is credit.
-    /// `None` if the sender must wait, which it has then done since `blocked`.
+    /// `None` if the sender must wait.
     #[inline(always)]
     pub(super) fn try_commit(
         &mut self,
         io: &mut Io<'_>,
-        Commit { flow, charge, totals }: Commit,
+        Commit { to, charge, totals, transfer }: Commit,
         ahead: usize,
-        blocked: &mut Option<Instant>,
         send: impl FnOnce(&mut Outbox, &mut Worker),
     ) -> Option<Result<()>> {
-        match (self.admit(flow, charge, ahead), &mut io.worker) {
+        match (self.admit(to, charge, ahead), &mut io.worker) {
             (Err(error), _) => Some(Err(error)),
             (_, None) => Some(Err(shutdown())),
-            (Ok(false), _) => {
-                blocked.get_or_insert_with(Instant::now);
-                None
-            }
+            (Ok(false), _) => None,
             (Ok(true), Some(worker)) => {
                 send(self.life.outbox(), worker);
                 self.life.note_message(totals.has_bulk, Event::SendStarted);
+                if totals.has_bulk {
+                    self.life.transfers().start(Direction::Send, transfer, to.flow());
+                }
                 self.stats.sent.count(&totals);
                 self.stats.lent_bytes += totals.lent as u64;
-                if let Some(since) = blocked.take() {
-                    self.stats.credit_wait += since.elapsed();
-                }
                 Some(Ok(()))
             }
         }
     }
 
+    /// Like [`try_commit`](Self::try_commit), but spends and sends nothing.
+    pub(super) fn could_commit(
+        &mut self,
+        to: Source,
+        charge: usize,
+        ahead: usize,
+    ) -> Option<Result<()>> {
+        if ahead == 0 && self.flows.could_spend(to, charge) {
+            return Some(self.check_sending(to));
+        }
+        self.admit(to, charge, ahead).err().map(Err)
+    }
+
     #[inline(always)]
-    fn admit(&mut self, flow: u32, charge: usize, ahead: usize) -> Result<bool> {
+    fn admit(&mut self, to: Source, charge: usize, ahead: usize) -> Result<bool> {
+        self.check_sending(to)?;
+        if ahead == 0 {
+            let Err(blocked) = self.flows.spend(to.flow(), charge) else { return Ok(true) };
+            blocked.into_iter().for_each(|record| self.life.outbox().queue(record));
+        }
+        Ok(matches!(to, Source::Tag(tag) if self.admit_wanted(tag, charge, ahead)))
+    }
+
+    #[inline(always)]
+    fn check_sending(&self, to: Source) -> Result<()> {
         self.life.check_open()?;
-        if flow != TAGS {
-            self.channels.check_sending(flow)?;
+        if let Source::Channel(id) = to { self.channels.check_sending(id) } else { Ok(()) }
+    }
+
+    /// Admits a tag without credit if the peer has asked for it, and otherwise invites the peer to.
+    #[cold]
+    fn admit_wanted(&mut self, tag: u64, charge: usize, ahead: usize) -> bool {
+        let is_wanted = ahead == 0 && self.flows.overdraw(tag, charge);
+        if !is_wanted && self.life.peer_takes_requests() {
+            self.flows.say_blocked(TAGS).into_iter().for_each(|record| self.life.tell(record));
         }
-        if ahead > 0 {
-            return Ok(false);
-        }
-        let Err(blocked) = self.flows.spend(flow, charge) else { return Ok(true) };
-        blocked.into_iter().for_each(|record| self.life.outbox().queue(record));
-        Ok(false)
+        is_wanted
+    }
+
+    /// Takes the credit that the peer has sent.
+    pub(super) fn refund(
+        &mut self,
+        flow: u32,
+        window: u64,
+        connection: u64,
+        later: &mut Deferred,
+    ) -> Result<(), Malformed> {
+        self.channels.openers().wake(0, later);
+        self.flows.refund(flow, window, connection, later)
     }
 
     /// The mark by which the peer would show that it is polling for our next message, if that goes to
     /// `source`.
     pub(super) fn next_mark(&self, source: Source) -> u32 {
-        mark(source, self.stats.sent.host_messages + self.stats.sent.device_messages)
+        source.mark(self.stats.sent.host_messages + self.stats.sent.device_messages)
     }
 
     // Arriving.
@@ -174,7 +189,7 @@ impl Queues {
         {
             return Err(Malformed("a message came on a channel that is not open"));
         }
-        self.charge(flow_of(source), charge.credit)?;
+        self.charge(source.flow(), charge.credit)?;
         if charge.eager > 0 {
             self.flows.eager_arrived(charge.eager)?;
         }
@@ -187,7 +202,10 @@ impl Queues {
         if !self.life.close().may_receive() {
             return Err(Malformed("data came after a goodbye"));
         }
-        self.flows.arrived(flow, charge)
+        match self.flows.arrived(flow, charge) {
+            Err(_) if flow == TAGS && self.wants.allows() => Ok(()),
+            outcome => outcome,
+        }
     }
 
     #[inline(always)]
@@ -200,7 +218,7 @@ impl Queues {
     ) {
         (self.arrivals, self.awaited) = (self.arrivals + 1, None);
         self.tags.open(tag).push_tiny(self.arrivals, charge, payload, later);
-        self.probers.wake_all(later);
+        self.wants.arrived(tag, &self.tags, &mut self.life);
     }
 
     #[inline(never)]
@@ -231,7 +249,7 @@ impl Queues {
         match source {
             Source::Tag(tag) => {
                 add(self.tags.open(tag), delivery, later);
-                self.probers.wake_all(later);
+                self.wants.arrived(tag, &self.tags, &mut self.life);
             }
             Source::Channel(id) => match self.channels.inbox_if_read(id) {
                 Some(inbox) => add(inbox, delivery, later),
@@ -242,15 +260,29 @@ impl Queues {
 
     fn drop_unread(&mut self, flow: u32, mut delivery: Delivery, later: &mut Deferred) {
         self.credit(flow, delivery.charge);
-        if let Some(pending) = delivery.body.take_pending() {
-            self.life.refuse(pending, later);
+        if let Body::Unfinished(message) = &mut delivery.body {
+            message
+                .pending
+                .take()
+                .into_iter()
+                .for_each(|pending| self.life.decline(pending, later));
+            message
+                .transfer
+                .into_iter()
+                .for_each(|tag| self.life.cancel(tag as u32, Refusal::Discarded));
         }
         later.discard(delivery);
     }
 
     /// The peer can send no more on `flow` for now.
     pub(super) fn peer_is_blocked(&mut self, flow: u32) {
-        self.flows.blocked(flow).into_iter().for_each(|credit| self.life.outbox().queue(credit));
+        match self.flows.blocked(flow) {
+            Some(credit) => self.life.outbox().queue(credit),
+            None if flow == TAGS && self.life.peer_takes_requests() => {
+                self.wants.start(&self.tags, self.arrivals, &mut self.life)
+            }
+            None => {}
+        }
     }
 
     // Receiving.
@@ -278,6 +310,9 @@ impl Queues {
     #[inline(always)]
     fn nothing_for<T>(&mut self, source: Source) -> Option<Result<T>> {
         self.awaited = Some(source);
+        if let Source::Tag(tag) = source {
+            self.wants.missed(tag, &mut self.life);
+        }
         self.life.end().map(Err)
     }
 
@@ -324,7 +359,10 @@ impl Queues {
     pub(super) fn probe(&mut self, tag: u64) -> Result<Option<FrameInfo>> {
         match self.tags.get(tag).and_then(|inbox| inbox.peek(0)) {
             Some(delivery) => Ok(Some(delivery.body.info())),
-            None => self.life.end().map_or(Ok(None), Err),
+            None => {
+                self.wants.missed(tag, &mut self.life);
+                self.life.end().map_or(Ok(None), Err)
+            }
         }
     }
 
@@ -333,13 +371,18 @@ impl Queues {
         if let Source::Tag(tag) = source {
             self.tags.tidy(tag);
         }
-        self.credit(flow_of(source), charge);
+        self.credit(source.flow(), charge);
     }
 
     #[inline(always)]
     fn credit(&mut self, flow: u32, Charge { credit, eager }: Charge) {
         if credit > 0 && self.life.close().may_receive() {
-            self.flows.read(flow, credit).into_iter().for_each(|due| self.life.outbox().queue(due));
+            if let Some(due) = self.flows.read(flow, credit) {
+                self.life.outbox().queue(due);
+                if flow == TAGS {
+                    self.wants.stop(self.arrivals);
+                }
+            }
             if eager > 0 {
                 self.flows
                     .eager_read(eager)
@@ -360,7 +403,7 @@ impl Queues {
     /// The mark of the message that a receiver is polling for.
     #[inline]
     pub(super) fn awaited_mark(&self) -> Option<u32> {
-        Some(mark(self.awaited?, self.arrivals))
+        Some(self.awaited?.mark(self.arrivals))
     }
 
     // Channels.
@@ -371,7 +414,7 @@ impl Queues {
         let channel = self.channels.open()?;
         self.flows.open(channel);
         // A new flow is always admitted.
-        self.admit(channel, credit::charge(header.len(), 0, false), 0)?;
+        self.admit(Source::Channel(channel), credit::charge(header.len(), 0, false), 0)?;
         self.life.outbox().send(
             worker,
             |out| Record::Open { channel, header }.encode(out),
@@ -379,6 +422,28 @@ impl Queues {
             0,
         );
         Ok(channel)
+    }
+
+    /// `None` if the opener, which has `ahead` others before it, must wait for room.
+    pub(super) fn try_open_channel(
+        &mut self,
+        io: &mut Io<'_>,
+        header: &[u8],
+        ahead: usize,
+    ) -> Option<Result<u32>> {
+        if let Err(error) = self.life.check_open() {
+            return Some(Err(error));
+        }
+        if ahead > 0 || !self.channels.may_open() {
+            return None;
+        }
+        if let Some(latest) = self.channels.latest()
+            && !self.flows.has_room_to_open(latest, credit::charge(header.len(), 0, false))
+        {
+            self.flows.say_blocked(latest).into_iter().for_each(|record| self.life.tell(record));
+            return None;
+        }
+        Some(self.open_channel(io, header))
     }
 
     pub(super) fn opened_by_peer(
@@ -395,9 +460,34 @@ impl Queues {
 
     pub(super) fn accept_channel(&mut self) -> Option<Result<(u32, Message)>> {
         let Some((id, header)) = self.channels.accept() else { return self.life.end().map(Err) };
+        self.credit_header(id, &header);
+        Some(Ok((id, header)))
+    }
+
+    fn credit_header(&mut self, id: u32, header: &Message) {
         let credit = credit::charge(header.raw_header().len(), 0, false);
         self.credit(id, Charge { credit, eager: 0 });
-        Some(Ok((id, header)))
+    }
+
+    /// The peer has ended one of its directions.
+    pub(super) fn ended_by_peer(
+        &mut self,
+        id: u32,
+        end: End,
+        reason: Option<&str>,
+        later: &mut Deferred,
+    ) -> Result<(), Malformed> {
+        self.note_end(id, end, reason, later)?;
+        if self.skips_cancelled
+            && let Some(header) = self.channels.take_if_cancelled(id)
+        {
+            self.credit_header(id, &header);
+            let reason = Some("the channel was dropped before it was accepted");
+            self.end_sending(id, reason, later);
+            self.stop_reading(id, reason, later);
+            (0..2).for_each(|_| self.drop_channel_half(id, later));
+        }
+        Ok(())
     }
 
     /// A `reason` makes this a reset.
@@ -423,10 +513,15 @@ impl Queues {
 
     /// Why nothing more can be sent on the channel, if so.
     pub(super) fn channel_refusal(&self, id: u32) -> Option<Error> {
-        self.channels.refusal(id).or_else(|| self.life.check_open().err())
+        self.reset_or_stop(id).or_else(|| self.life.check_open().err())
     }
 
-    pub(super) fn note_end(
+    /// The same, if the cause is the channel's own.
+    pub(super) fn reset_or_stop(&self, id: u32) -> Option<Error> {
+        self.channels.refusal(id)
+    }
+
+    fn note_end(
         &mut self,
         id: u32,
         end: End,
@@ -448,8 +543,9 @@ impl Queues {
         match reason {
             WaitFor::Inbox(Source::Tag(tag)) => Some(self.tags.open(tag).receivers()),
             WaitFor::Inbox(source) => Some(self.inbox(source)?.receivers()),
-            WaitFor::Credit(flow) => self.flows.senders(flow),
-            WaitFor::Probe => Some(&mut self.probers),
+            WaitFor::Credit(to) => self.flows.senders(to.flow()),
+            WaitFor::Probe(tag) => Some(self.tags.open(tag).probers()),
+            WaitFor::Open => Some(self.channels.openers()),
             WaitFor::Accept => Some(self.channels.acceptors()),
             WaitFor::Stopped(id) => self.channels.watchers(id),
             WaitFor::Ending => Some(self.life.ending().watchers()),
@@ -460,23 +556,31 @@ impl Queues {
     pub(super) fn position(&mut self, reason: WaitFor, key: &WaitKey) -> usize {
         match reason {
             WaitFor::Inbox(source) => self.inbox(source).map_or(0, |inbox| inbox.position(key)),
+            WaitFor::Credit(to) => self.flows.position(to, key),
+            WaitFor::Probe(_) => 0,
             _ => self.queue(reason).map_or(0, |queue| queue.position(key)),
         }
     }
 
-    pub(super) fn left(&mut self, reason: WaitFor, io: &mut Io<'_>) {
+    pub(super) fn joined(&mut self, reason: WaitFor, key: &WaitKey) {
+        if let WaitFor::Credit(to) = reason {
+            self.flows.joined(to, key);
+        }
+    }
+
+    pub(super) fn left(&mut self, reason: WaitFor, key: &WaitKey, later: &mut Deferred) {
         match reason {
             WaitFor::Inbox(source) => {
                 self.awaited = None;
-                self.inbox(source).into_iter().for_each(|inbox| inbox.wake_last(io.later));
-                if let Source::Tag(tag) = source {
-                    self.tags.tidy(tag);
-                }
+                self.inbox(source).into_iter().for_each(|inbox| inbox.wake_last(later));
             }
-            WaitFor::Credit(flow) => {
-                self.flows.senders(flow).into_iter().for_each(|queue| queue.wake(0, io.later))
-            }
-            WaitFor::Probe | WaitFor::Accept | WaitFor::Stopped(_) | WaitFor::Ending => {}
+            WaitFor::Credit(to) => self.flows.left(to, key, later),
+            WaitFor::Open => self.channels.openers().wake(0, later),
+            WaitFor::Probe(_) | WaitFor::Accept | WaitFor::Stopped(_) | WaitFor::Ending => {}
+        }
+        if let WaitFor::Inbox(Source::Tag(tag)) | WaitFor::Probe(tag) = reason {
+            self.wants.left(tag, &self.tags, &mut self.life);
+            self.tags.tidy(tag);
         }
     }
 
@@ -484,24 +588,6 @@ impl Queues {
         self.tags.iter().for_each(|(_, inbox)| inbox.wake_all(later));
         self.channels.wake_all(later);
         self.flows.wake_all(later);
-        self.probers.wake_all(later);
         self.life.ending().notify(later);
-    }
-}
-
-#[inline(always)]
-pub(super) fn flow_of(source: Source) -> u32 {
-    match source {
-        Source::Tag(_) => TAGS,
-        Source::Channel(id) => id,
-    }
-}
-
-/// Names the message that follows `earlier` ones on a connection, if it goes to `source`.
-#[inline]
-fn mark(source: Source, earlier: u64) -> u32 {
-    match source {
-        Source::Tag(tag) => record::mark(TAGS, tag, earlier),
-        Source::Channel(id) => record::mark(id, 0, earlier),
     }
 }

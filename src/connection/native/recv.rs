@@ -7,8 +7,8 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures::future::Either;
 
-use super::queues::WaitFor;
 use super::session::Session;
+use super::waiting::WaitFor;
 use crate::connection::delivery::{Body, Delivery};
 use crate::connection::inbox::Source;
 use crate::connection::link::{Link, PeerSession};
@@ -17,6 +17,7 @@ use crate::memory::{Frame, Message, RecvBuffer, aligned_copy};
 use crate::progress::{WaitKey, WaitMode, Waiter, pace};
 use crate::{BufferError, Result, error};
 
+#[derive(Clone)]
 pub(crate) struct Receiver {
     link: Arc<Link<Session>>,
 }
@@ -44,9 +45,7 @@ impl Receiver {
         if buffer.host_mut().is_none() {
             // A stream's position is marked now, on the caller's thread.
             let location = buffer.location_mut();
-            let next = async move {
-                Ok(self.take(source, self.next(source).await?.expect("only channels end")))
-            };
+            let next = self.take_tag(tag);
             return Either::Right(Box::pin(Taken::land_in(&*self.link, next, buffer, location)));
         }
         Either::Left(async move {
@@ -71,6 +70,11 @@ impl Receiver {
                 (Err(error), _) => Err(BufferError::new(error, Some(buffer))),
             }
         })
+    }
+
+    pub(super) async fn take_tag(&self, tag: u64) -> Result<Taken> {
+        let source = Source::Tag(tag);
+        Ok(self.take(source, self.next(source).await?.expect("only channels end")))
     }
 
     /// `None` at the end of the channel.

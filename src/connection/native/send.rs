@@ -6,29 +6,30 @@ use std::iter::{empty, once};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::task::{Context, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use futures::future::Either;
 use smallvec::SmallVec;
 
 use super::outbox::Outbox;
-use super::queues::{Commit, WaitFor, flow_of};
+use super::queues::Commit;
 use super::session::Session;
+use super::waiting::WaitFor;
 use crate::connection::inbox::Source;
 use crate::connection::link::{AnyLink, Link};
 use crate::memory::{AnyBuffer, Frame, Layout, Lease, Location, Message, SendBuffer, Shape};
-use crate::progress::{WaitKey, WaitMode, Waiter, pace};
+use crate::progress::{Io, WaitKey, WaitMode, Waiter, pace};
 use crate::protocol::descriptor::{
     self, Buffered, Bulk, Entry, FramePath, INLINE, MessageDescriptor, Segment, Totals,
 };
 use crate::protocol::direct::REPLY;
 use crate::protocol::limits::Limits;
-use crate::protocol::record::{Record, TAGS};
+use crate::protocol::record::Record;
 use crate::protocol::{MemoryKind, credit};
 use crate::same_host::{Loan, Room};
 use crate::transfer::plan::{self, Eager};
-use crate::transfer::{Carrier, Direction, Transfer};
+use crate::transfer::{ByKind, Carrier, Direction, Transfer};
 use crate::ucp::Worker;
 use crate::{BufferError, Result};
 
@@ -76,13 +77,6 @@ impl Drop for Budget<'_> {
     }
 }
 
-/// What a byte stream keeps between calls of [`Sender::poll_write`].
-#[derive(Debug, Default)]
-pub(crate) struct PendingWrite {
-    key: WaitKey,
-    blocked: Option<Instant>,
-}
-
 impl Sender {
     pub(super) fn new(link: Arc<Link<Session>>, limits: Limits) -> Self {
         Self { link, limits, transfers: AtomicU32::new(0), unawaited: AtomicU32::new(0) }
@@ -127,9 +121,8 @@ impl Sender {
 
     #[inline]
     fn send_inline(&self, tag: u64, payload: &[u8]) -> impl Future<Output = Result<()>> {
-        let mut waiter = Waiter::new(self.link.session(), WaitFor::Credit(TAGS));
-        let mut blocked = None;
-        poll_fn(move |cx| self.poll_send_inline(cx, tag, payload, &mut waiter, &mut blocked))
+        let mut waiter = self.waiter(Source::Tag(tag));
+        poll_fn(move |cx| self.poll_send_inline(cx, tag, payload, &mut waiter))
     }
 
     fn poll_send_inline(
@@ -138,13 +131,13 @@ impl Sender {
         tag: u64,
         payload: &[u8],
         waiter: &mut Waiter<'_, Session>,
-        blocked: &mut Option<Instant>,
     ) -> Poll<Result<()>> {
         self.limits.check(0, 0, payload.len())?;
         let totals = Totals { payload: payload.len(), ..Totals::default() };
-        let commit = Commit { flow: TAGS, charge: credit::charge(payload.len(), 0, false), totals };
+        let charge = credit::charge(payload.len(), 0, false);
+        let commit = Commit { to: Source::Tag(tag), charge, totals, transfer: 0 };
         waiter.poll(cx, |session, io, ahead| {
-            session.queues().try_commit(io, commit, ahead, blocked, |outbox, worker| {
+            session.queues().try_commit(io, commit, ahead, |outbox, worker| {
                 let encode = |out: &mut _| Record::Tag { tag, payload: &[] }.encode(out);
                 outbox.send(worker, encode, once(payload), payload.len());
             })
@@ -157,7 +150,14 @@ impl Sender {
         let planned =
             Planned { to: Source::Tag(tag), header: &[], entries, totals, inline: empty() };
         self.check(&planned)?;
-        self.commit(&planned, self.no_bulk(), std::slice::from_ref(&loan), None).await?;
+        self.commit(
+            self.waiter(planned.to),
+            &planned,
+            self.no_bulk(),
+            std::slice::from_ref(&loan),
+            None,
+        )
+        .await?;
         loan.sent();
         Ok(())
     }
@@ -272,7 +272,7 @@ impl Sender {
         let planned = Planned { to, header, entries: &entries, totals, inline: frames };
         self.check(&planned)?;
         let buffered = fill(&mut eagerly, planned.inline.clone());
-        self.commit(&planned, self.no_bulk(), &[], buffered).await?;
+        self.commit(self.waiter(planned.to), &planned, self.no_bulk(), &[], buffered).await?;
         match eagerly {
             Eagerly::No => {}
             Eagerly::Buffered(room) => room.sent(),
@@ -291,13 +291,18 @@ impl Sender {
         lay_out: impl Fn(&Segment) -> Layout,
     ) -> Result<()> {
         self.check(&planned)?;
-        let (bulk, transfer) = match planned.totals.has_bulk {
-            true => self
-                .prepare(planned.entries, shape, lay_out)
-                .map(|(bulk, one)| (bulk, Some(one)))?,
-            false => (self.no_bulk(), None),
-        };
-        self.commit(&planned, bulk, &loans, None).await?;
+        let (mut waiter, mut bulk, mut transfer) = (self.waiter(planned.to), self.no_bulk(), None);
+        if planned.totals.has_bulk {
+            // A send that is held back takes no staging memory meanwhile.
+            let Commit { to, charge, .. } = planned.commit(bulk);
+            let mut has_turn = |session: &mut Session, _: &mut Io<'_>, ahead| {
+                session.queues().could_commit(to, charge, ahead)
+            };
+            poll_fn(|cx| waiter.poll_and_stay(cx, &mut has_turn)).await?;
+            let prepared = self.prepare(planned.entries, &planned.totals, shape, lay_out)?;
+            (bulk, transfer) = (prepared.0, Some(prepared.1));
+        }
+        self.commit(waiter, &planned, bulk, &loans, None).await?;
         loans.into_iter().for_each(Loan::sent);
         match transfer {
             Some(transfer) => self.link.send_bulk(transfer).await,
@@ -307,7 +312,7 @@ impl Sender {
 
     #[inline]
     fn check<I>(&self, planned: &Planned<'_, I>) -> Result<()> {
-        let frames = if flow_of(planned.to) == TAGS { 0 } else { planned.entries.len() };
+        let frames = if let Source::Tag(_) = planned.to { 0 } else { planned.entries.len() };
         self.limits.check(planned.header.len(), frames, planned.totals.payload)?;
         if planned.totals.has_device { self.link.check_device_route() } else { Ok(()) }
     }
@@ -316,6 +321,7 @@ impl Sender {
     fn prepare(
         &self,
         entries: &[Entry],
+        totals: &Totals,
         shape: impl Fn(usize) -> Shape,
         lay_out: impl Fn(&Segment) -> Layout,
     ) -> Result<(Bulk, Box<Transfer>)> {
@@ -327,7 +333,14 @@ impl Sender {
         };
         let memory = segments.iter().map(|segment| (lay_out(segment), segment.kind)).collect();
         let tag = descriptor::bulk_tag(route.their_id, bulk.transfer);
-        let transfer = Transfer::new(&*self.link, Direction::Send, tag, memory, Some(bulk))?;
+        let transfer = Transfer::new(
+            &*self.link,
+            Direction::Send,
+            tag,
+            memory,
+            Some(bulk),
+            ByKind::of(totals),
+        )?;
         Ok((bulk, Box::new(transfer)))
     }
 
@@ -342,19 +355,27 @@ impl Sender {
         self.link.route().ledger.as_ref()?.lend(bytes)
     }
 
+    #[inline(always)]
+    fn waiter(&self, to: Source) -> Waiter<'_, Session> {
+        Waiter::new(self.link.session(), WaitFor::Credit(to))
+    }
+
     /// Waits for credit, and then queues the message's record.
     #[inline]
     fn commit<'a>(
         &self,
+        mut waiter: Waiter<'_, Session>,
         planned: &Planned<'_, impl Iterator<Item = &'a [u8]> + Clone>,
         bulk: Bulk,
         loans: &[Loan<'_>],
         buffered: Option<Buffered>,
     ) -> impl Future<Output = Result<()>> {
-        let (commit, mut blocked) = (planned.commit(), None);
-        self.link.session().wait(WaitFor::Credit(commit.flow), move |session, io, ahead| {
-            session.queues().try_commit(io, commit, ahead, &mut blocked, |outbox, worker| {
-                planned.send(outbox, worker, bulk, loans, buffered);
+        let commit = planned.commit(bulk);
+        poll_fn(move |cx| {
+            waiter.poll(cx, |session, io, ahead| {
+                session.queues().try_commit(io, commit, ahead, |outbox, worker| {
+                    planned.send(outbox, worker, bulk, loans, buffered);
+                })
             })
         })
     }
@@ -364,12 +385,22 @@ impl Sender {
         self.link.session().with(|session, io| session.queues().open_channel(io, header))
     }
 
+    pub(crate) async fn open_channel_when_ready(&self, header: &[u8]) -> Result<u32> {
+        self.limits.check(header.len(), 0, 0)?;
+        let session = self.link.session();
+        session
+            .wait(WaitFor::Open, |session, io, ahead| {
+                session.queues().try_open_channel(io, header, ahead)
+            })
+            .await
+    }
+
     /// Sends as much of `bytes` as there is credit for, in messages of one frame, and says how much.
     pub(crate) fn poll_write(
         &self,
         cx: &mut Context<'_>,
         channel: u32,
-        write: &mut PendingWrite,
+        key: &mut WaitKey,
         bytes: &[u8],
     ) -> Poll<Result<usize>> {
         // A byte stream has one writer, which nobody can overtake.
@@ -378,12 +409,12 @@ impl Sender {
         let bytes = &bytes[..bytes.len().min(plan::LONGEST_WRITE)];
         loop {
             let piece = &bytes[written..bytes.len().min(written + longest)];
-            match self.poll_write_piece(cx, channel, write, piece) {
+            match self.poll_write_piece(cx, channel, key, piece) {
                 Poll::Ready(Ok(())) => written += piece.len(),
                 outcome if written == 0 => return outcome.map_ok(|()| 0),
                 // The next write meets the same obstacle.
                 _ => {
-                    self.stop_writing(channel, write);
+                    self.stop_writing(channel, key);
                     break;
                 }
             }
@@ -399,7 +430,7 @@ impl Sender {
         &self,
         cx: &mut Context<'_>,
         channel: u32,
-        PendingWrite { key, blocked }: &mut PendingWrite,
+        key: &mut WaitKey,
         piece: &[u8],
     ) -> Poll<Result<()>> {
         let (to, len) = (Source::Channel(channel), piece.len());
@@ -407,15 +438,15 @@ impl Sender {
         let totals = Totals { payload: len, inline: len, ..Totals::default() };
         let planned = Planned { to, header: &[], entries, totals, inline: once(piece) };
         self.check(&planned)?;
-        let route = self.link.route();
+        let (route, bulk) = (self.link.route(), self.no_bulk());
         let ledger = route.ledger.as_ref().filter(|_| plan::buffers_write(&route.link, len));
         let mut eagerly =
             ledger.and_then(|own| own.room(len)).map_or(Eagerly::No, Eagerly::Buffered);
-        let (buffered, commit) = (fill(&mut eagerly, once(piece)), planned.commit());
-        let (session, reason) = (self.link.session(), WaitFor::Credit(channel));
+        let (buffered, commit) = (fill(&mut eagerly, once(piece)), planned.commit(bulk));
+        let (session, reason) = (self.link.session(), WaitFor::Credit(to));
         ready!(session.poll_wait(cx, reason, WaitMode::Glance, key, |session, io, ahead| {
-            session.queues().try_commit(io, commit, ahead, blocked, |outbox, worker| {
-                planned.send(outbox, worker, self.no_bulk(), &[], buffered);
+            session.queues().try_commit(io, commit, ahead, |outbox, worker| {
+                planned.send(outbox, worker, bulk, &[], buffered);
             })
         }))?;
         if let Eagerly::Buffered(room) = eagerly {
@@ -424,17 +455,16 @@ impl Sender {
         Poll::Ready(Ok(()))
     }
 
-    pub(crate) fn stop_writing(&self, channel: u32, write: &mut PendingWrite) {
-        self.link.session().leave(WaitFor::Credit(channel), &mut write.key);
-        write.blocked = None;
+    pub(crate) fn stop_writing(&self, channel: u32, key: &mut WaitKey) {
+        self.link.session().leave(WaitFor::Credit(Source::Channel(channel)), key);
     }
 }
 
 impl<'a, I: Iterator<Item = &'a [u8]> + Clone> Planned<'_, I> {
     #[inline(always)]
-    fn commit(&self) -> Commit {
+    fn commit(&self, bulk: Bulk) -> Commit {
         let charge = credit::message_charge(self.header.len(), self.entries.len(), &self.totals);
-        Commit { flow: flow_of(self.to), charge, totals: self.totals }
+        Commit { to: self.to, charge, totals: self.totals, transfer: bulk.transfer }
     }
 
     #[inline(always)]

@@ -7,9 +7,11 @@ use super::channels::End;
 use super::close::Event;
 use super::decode::{Assembled, Decoder, keep};
 use super::lifecycle::Lifecycle;
-use super::queues::{Queues, WaitFor};
+use super::queues::Queues;
+use super::transfers::UnderWay;
+use super::waiting::WaitFor;
 use crate::connection::config::Config;
-use crate::connection::delivery::{Body, Charge, Delivery, TINY};
+use crate::connection::delivery::{Body, Charge, Delivery, Refusal, TINY};
 use crate::connection::ending::Ending;
 use crate::connection::inbox::Source;
 use crate::connection::link::PeerSession;
@@ -20,7 +22,7 @@ use crate::protocol::limits::Limits;
 use crate::protocol::record::{self, Record};
 use crate::protocol::{Malformed, credit};
 use crate::same_host::{Borrower, Remote};
-use crate::transfer::{Direction, Route};
+use crate::transfer::{ByKind, Direction, Moved, Route};
 use crate::ucp::{EndpointId, Status, Worker};
 use crate::{Error, Result, error};
 
@@ -44,7 +46,7 @@ impl Session {
         let life = Lifecycle::new(endpoint, route);
         Self {
             decoder: Decoder::new(route.our_id, config, borrower),
-            queues: Queues::new(life, listened, config.limits, their_limits),
+            queues: Queues::new(life, listened, config, their_limits),
             remote,
         }
     }
@@ -119,16 +121,26 @@ impl Session {
                 self.queues.opened_by_peer(channel, message, later)?;
             }
             Record::Credit { flow, window, connection } => {
-                self.queues.flows().refund(flow, window, connection, later)?
+                self.queues.refund(flow, window, connection, later)?
             }
             Record::Blocked { flow } => self.queues.peer_is_blocked(flow),
             Record::Room { bytes } => self.queues.flows().release_eager(bytes as usize)?,
             Record::End { channel, reason } => {
-                self.queues.note_end(channel, End::TheirSending, reason, later)?
+                self.queues.ended_by_peer(channel, End::TheirSending, reason, later)?
             }
             Record::Stop { channel, reason } => {
-                self.queues.note_end(channel, End::TheirReading, reason, later)?
+                self.queues.ended_by_peer(channel, End::TheirReading, reason, later)?
             }
+            Record::Cancel { transfer, declined } => {
+                let refusal = if declined { Refusal::Declined } else { Refusal::Discarded };
+                self.life().transfers().cancel(Direction::Send, transfer, refusal);
+            }
+            Record::Decline { transfer, host, device } => {
+                let declined = ByKind { host: host as usize, device: device as usize };
+                self.life().transfers().decline(transfer, declined);
+            }
+            Record::Want { tag } => self.queues.flows().want(tag, later)?,
+            Record::Unwant { tag } => self.queues.flows().unwant(tag),
             Record::Goodbye => {
                 self.life().advance(Event::Goodbye, later);
                 self.queues.wake_all(later);
@@ -222,12 +234,36 @@ impl PeerSession for Session {
         self.queues.life().is_shared()
     }
 
-    fn start_receiving(&mut self) -> Result<()> {
-        self.life().start_receiving()
+    fn start_receiving(&mut self, tag: u64, declined: ByKind) -> Result<()> {
+        self.life().start_receiving(tag, declined)
     }
 
-    fn transferred(&mut self, direction: Direction, tag: u64, later: &mut Deferred) {
-        self.life().transferred(direction, tag, later);
+    fn cancel(&mut self, tag: u64, refusal: Refusal) {
+        self.life().cancel(tag as u32, refusal);
+    }
+
+    fn is_cancelled(&self, direction: Direction, tag: u64) -> bool {
+        self.queues.life().is_cancelled(direction, tag)
+    }
+
+    fn transferred(
+        &mut self,
+        direction: Direction,
+        tag: u64,
+        mut moved: Moved,
+        later: &mut Deferred,
+    ) -> Result<()> {
+        let UnderWay { flow, refusal, declined } = self.life().transferred(direction, tag, later);
+        let unwanted = if refusal.is_some() { moved.payload } else { declined };
+        moved.payload.host = moved.payload.host.saturating_sub(unwanted.host);
+        moved.payload.device = moved.payload.device.saturating_sub(unwanted.device);
+        self.stats().count(direction, moved);
+        match (direction, refusal) {
+            (_, None) | (Direction::Send, Some(Refusal::Declined)) => Ok(()),
+            _ => Err(self.queues.reset_or_stop(flow).unwrap_or_else(|| {
+                error!(Stopped, "the receiver discarded the message, and its transfer was stopped")
+            })),
+        }
     }
 
     fn put_back(&mut self, source: Source, delivery: Delivery, later: &mut Deferred) {
@@ -248,8 +284,12 @@ impl Waitable for Session {
         self.queues.position(reason, key)
     }
 
-    fn left(&mut self, reason: WaitFor, io: &mut Io<'_>) {
-        self.queues.left(reason, io);
+    fn joined(&mut self, reason: WaitFor, key: &WaitKey) {
+        self.queues.joined(reason, key);
+    }
+
+    fn left(&mut self, reason: WaitFor, key: &WaitKey, io: &mut Io<'_>) {
+        self.queues.left(reason, key, io.later);
     }
 
     #[inline(always)]

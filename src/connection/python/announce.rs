@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::framing::Framing;
 use super::session::Session;
-use crate::connection::delivery::{Body, PendingBulk, Slot, Unfinished};
+use crate::connection::delivery::{Body, PendingBulk, Refusal, Slot, Unfinished};
 use crate::connection::landing;
 use crate::connection::link::{AnyLink, Link, PeerSession};
 use crate::memory::{AnyBuffer, Frames, Message, Stage};
@@ -67,7 +67,7 @@ impl Reader {
         if let Err(refusal) =
             config.limits.check(header_len, frames.len(), Totals::of(frames).payload)
         {
-            landing::decline(self.link.clone(), self.pending(&infos));
+            landing::refuse(self.link.clone(), self.pending(&infos), Refusal::Discarded);
             return Err(refusal);
         }
         infos.drain(..header.len());

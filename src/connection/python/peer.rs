@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 
+use futures::stream::unfold;
+
 use super::announce::announce;
 use super::framing::Framing;
 use super::session::{Next, Session, WaitFor};
 use crate::connection::delivery::{Charge, Delivery};
 use crate::connection::inbox::Source;
 use crate::connection::link::{AnyLink, Link};
-use crate::connection::peer::Peer;
+use crate::connection::peer::{Payloads, Peer};
 use crate::connection::taken::Taken;
 use crate::memory::{AnyBuffer, Frame, IntoFrame, Layout, Lease, Message, RecvBuffer, SendBuffer};
 use crate::progress::pace;
 use crate::protocol::descriptor::Totals;
 use crate::protocol::python::wire_tag;
 use crate::protocol::{FrameInfo, MemoryKind};
-use crate::transfer::{Carrier, Direction, Route, Transfer};
+use crate::transfer::{ByKind, Carrier, Direction, Route, Transfer};
 use crate::{BufferError, Result};
 
 /// In its methods, a `tag` is `None` where Python gives no `tag=`.
@@ -66,9 +68,16 @@ impl PythonPeer {
             let parts =
                 preludes.chain(frames.into_iter().filter(|frame| framing.sends(frame.len())));
             let segments = parts.map(|part| (Layout::whole(part), MemoryKind::Host)).collect();
-            let transfer = Transfer::new(&*self.link, Direction::Send, tag, segments, None)?;
-
             let totals = Totals::of(&infos[framing.header_frames()..]);
+            let transfer = Transfer::new(
+                &*self.link,
+                Direction::Send,
+                tag,
+                segments,
+                None,
+                ByKind::of(&totals),
+            )?;
+
             let turn = self.link.session().wait(WaitFor::Turn(tag), |session, _, ahead| {
                 session.start_sending(tag, framing, &totals, ahead)
             });
@@ -96,20 +105,22 @@ impl PythonPeer {
     }
 
     async fn next(&self, tag: Option<u64>, framing: Framing) -> Result<Taken> {
-        let tag = wire_tag(self.ours, tag);
-        let next = self.link.session().wait(WaitFor::Message(tag), |session, io, ahead| {
-            session.next(io, tag, framing, ahead)
-        });
-        let delivery = match next.await? {
-            Next::PutBack(delivery) => delivery,
-            Next::Waiting { order, len } => Delivery {
-                order,
-                charge: Charge::NONE,
-                body: announce(&self.link, tag, framing, len),
-            },
-        };
-        Ok(Taken::new(self.link.clone(), Source::Tag(tag), delivery))
+        take(&self.link, wire_tag(self.ours, tag), framing).await
     }
+}
+
+/// Takes the next message under UCX's `tag`.
+async fn take(link: &Arc<Link<Session>>, tag: u64, framing: Framing) -> Result<Taken> {
+    let next = link
+        .session()
+        .wait(WaitFor::Message(tag), |session, io, ahead| session.next(io, tag, framing, ahead));
+    let delivery = match next.await? {
+        Next::PutBack(delivery) => delivery,
+        Next::Waiting { order, len } => {
+            Delivery { order, charge: Charge::NONE, body: announce(link, tag, framing, len) }
+        }
+    };
+    Ok(Taken::new(link.clone(), Source::Tag(tag), delivery))
 }
 
 impl Peer for PythonPeer {
@@ -137,6 +148,13 @@ impl Peer for PythonPeer {
         buffer: B,
     ) -> impl Future<Output = Result<(B, usize), BufferError<B>>> + Send {
         self.recv_into(Some(tag), buffer)
+    }
+
+    fn payloads(&self, tag: u64) -> Payloads {
+        let tag = wire_tag(self.ours, Some(tag));
+        Box::pin(unfold(self.link.clone(), move |link| async move {
+            Some((take(&link, tag, Framing::Plain).await, link))
+        }))
     }
 
     fn probe(&self, tag: u64) -> impl Future<Output = Result<FrameInfo>> + Send {

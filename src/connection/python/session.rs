@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::framing::Framing;
-use crate::connection::delivery::Delivery;
+use crate::connection::delivery::{Delivery, Refusal};
 use crate::connection::ending::Ending;
 use crate::connection::inbox::{Source, Tags};
 use crate::connection::link::PeerSession;
@@ -15,7 +15,7 @@ use crate::progress::{self, Deferred, Io, WaitKey, WaitQueue, WaitReason, Waitab
 use crate::protocol::descriptor::Totals;
 use crate::protocol::{FrameInfo, MemoryKind};
 use crate::same_host::Remote;
-use crate::transfer::Direction;
+use crate::transfer::{ByKind, Direction, Moved};
 use crate::ucp::{Status, Worker};
 use crate::{Error, Result};
 
@@ -281,12 +281,26 @@ impl PeerSession for Session {
         false
     }
 
-    fn start_receiving(&mut self) -> Result<()> {
+    fn start_receiving(&mut self, _: u64, _: ByKind) -> Result<()> {
         self.receiving += 1;
         Ok(())
     }
 
-    fn transferred(&mut self, direction: Direction, tag: u64, later: &mut Deferred) {
+    /// Python sends each frame whole, and cannot be told.
+    fn cancel(&mut self, _: u64, _: Refusal) {}
+
+    fn is_cancelled(&self, _: Direction, _: u64) -> bool {
+        false
+    }
+
+    fn transferred(
+        &mut self,
+        direction: Direction,
+        tag: u64,
+        moved: Moved,
+        later: &mut Deferred,
+    ) -> Result<()> {
+        self.stats.count(direction, moved);
         match direction {
             Direction::Send => {
                 self.sending -= 1;
@@ -301,6 +315,7 @@ impl PeerSession for Session {
         if self.is_closing() {
             self.ending.notify(later);
         }
+        Ok(())
     }
 
     fn put_back(&mut self, source: Source, delivery: Delivery, later: &mut Deferred) {
@@ -329,7 +344,7 @@ impl Waitable for Session {
         }
     }
 
-    fn left(&mut self, reason: WaitFor, io: &mut Io<'_>) {
+    fn left(&mut self, reason: WaitFor, _: &WaitKey, io: &mut Io<'_>) {
         match reason {
             WaitFor::Message(tag) => {
                 self.tags.get(tag).into_iter().for_each(|inbox| inbox.wake_last(io.later));

@@ -68,6 +68,21 @@ fn small_frames_travel_in_the_record_or_in_packs() {
         (LOCAL, &[host(20 * KIB), host(MIB)], false, &[Inline, Alone]),
         (LOCAL, &[host(8), host(20 * KIB), host(20 * KIB)], false, &[Inline, Alone, Alone]),
         (LOCAL, &[host(15 * KIB); 3], false, &[NewPack, Packed, Packed]),
+        // Padding counts only for a peer of an earlier version.
+        (LOCAL, &[host(10_922); 3], false, &[Inline; 3]),
+        (LOCAL, &[host(8); 1000], false, &[Inline; 1000]),
+        (
+            LOCAL,
+            &[host(10_922), host(MIB), host(10_922), host(10_922)],
+            true,
+            &[Inline, Lent, Inline, Inline],
+        ),
+        (
+            Capabilities { version: 2, ..LOCAL },
+            &[host(10_922); 3],
+            false,
+            &[Inline, Inline, NewPack],
+        ),
         // TCP packs larger frames, and a pack holds 1 MiB.
         (TCP, &[host(250 * KIB); 5], false, &[NewPack, Packed, Packed, Packed, NewPack]),
         (TCP, &[host(256 * KIB)], false, &[Alone]),

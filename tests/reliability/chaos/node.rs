@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
 use serde::{Deserialize, Serialize};
@@ -13,7 +14,7 @@ use ucx_comm::{Context, Error, ErrorKind, Listener};
 
 use super::payload::Payloads;
 use super::{PATIENCE, session};
-use crate::common::ANY_PORT;
+use crate::common::{ANY_PORT, cancel_after, reserve_port};
 use crate::support::{Control, Link, eventually, within};
 
 #[derive(Serialize, Deserialize)]
@@ -113,6 +114,9 @@ async fn accept(node: Arc<Shared>, listener: Listener) {
 /// Runs sessions until told to stop, or until the target has died.
 async fn dial(node: Arc<Shared>, target: Target, mut rng: Rng, mut stop: oneshot::Receiver<()>) {
     while stop.try_recv() == Err(oneshot::error::TryRecvError::Empty) {
+        if rng.u8(0..8) == 0 {
+            within(PATIENCE, drop_a_listener(&node.context, &mut rng)).await;
+        }
         let session = session::dial(&node, target, rng.u64(..));
         if let Err(error) = within(PATIENCE, session).await {
             assert!(!target.steady, "a connection between healthy peers failed: {error}");
@@ -120,5 +124,20 @@ async fn dial(node: Arc<Shared>, target: Target, mut rng: Rng, mut stop: oneshot
             assert_ne!(kind, Some(ErrorKind::TimedOut), "a death went unnoticed: {error}");
             return;
         }
+    }
+}
+
+/// Drops a listener at some point of a client's handshake, which must then end, one way or the other.
+async fn drop_a_listener(context: &Context, rng: &mut Rng) {
+    let (_reserved, address) = reserve_port();
+    let listener = context.listen(address).await.unwrap();
+    let delay = Duration::from_micros(rng.u64(0..3_000));
+    let (connected, ()) = tokio::join!(context.connect(address), async move {
+        cancel_after(delay, std::future::pending::<()>()).await;
+        drop(listener);
+    });
+    match connected {
+        Ok(endpoint) => drop(endpoint.closed().await),
+        Err(error) => assert_ne!(error.kind(), ErrorKind::TimedOut, "{error}"),
     }
 }

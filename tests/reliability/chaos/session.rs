@@ -1,6 +1,7 @@
 //! One connection's traffic: numbered items on tags, messages and channels, all at once.
 
 use std::error::Error;
+use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -19,6 +20,9 @@ const TAGS: u64 = 2;
 const MESSAGES_OUT: u64 = TAGS;
 const MESSAGES_BACK: u64 = TAGS + 1;
 const FIRST_CHANNEL: u64 = TAGS + 2;
+/// Each has one payload, which its receiver gives up on in one way or another.
+const UNWANTED_TAGS: Range<u64> = 100..106;
+const LARGEST_UNWANTED: usize = 3 << 20;
 
 /// The first message of a session.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -43,6 +47,7 @@ pub async fn dial(node: &Shared, target: Target, seed: u64) -> Outcome<()> {
         tokio::try_join!(
             try_join_all(tags),
             try_join_all(channels),
+            try_join_all(UNWANTED_TAGS.map(|tag| send_unwanted(endpoint, seed, tag))),
             stream(MESSAGES_OUT, Route::Messages(endpoint)).produce(),
             stream(MESSAGES_BACK, Route::Messages(endpoint)).consume(),
         )
@@ -70,7 +75,8 @@ pub async fn serve(node: &Shared, endpoint: Endpoint) {
         let channel = endpoint.accept_channel().await?;
         stream(channel.header().unwrap(), Route::Channel(channel)).consume().await
     });
-    let (tags, channels, messages, back) = tokio::join!(
+    let (unwanted, tags, channels, messages, back) = tokio::join!(
+        try_join_all(UNWANTED_TAGS.map(|tag| give_up(endpoint, plan.seed, tag))),
         join_all(tags),
         join_all(channels),
         stream(MESSAGES_OUT, Route::Messages(endpoint)).consume(),
@@ -82,9 +88,47 @@ pub async fn serve(node: &Shared, endpoint: Endpoint) {
     }
     let end = endpoint.closed().await;
     if plan.steady {
-        received.and(back).unwrap();
+        received.and(back).and(unwanted).unwrap();
         assert_eq!(end.kind(), ErrorKind::Closed, "{end}");
     }
+}
+
+/// How an unwanted payload is given up on, and its size. One that is only abandoned is small, since a
+/// large one would keep its sender waiting.
+fn fate(seed: u64, tag: u64) -> (u8, usize) {
+    let mut rng = Rng::with_seed(seed ^ tag);
+    let way = rng.u8(0..3);
+    let largest = if way == 0 || rng.u8(0..4) > 0 { 32 << 10 } else { LARGEST_UNWANTED };
+    (way, rng.usize(..=largest))
+}
+
+async fn send_unwanted(endpoint: &Endpoint, seed: u64, tag: u64) -> Outcome<()> {
+    match endpoint.send(Tag(tag), vec![tag as u8; fate(seed, tag).1]).await {
+        Err(error) if error.error().kind() != ErrorKind::Stopped => {
+            Err(ucx_comm::Error::from(error).into())
+        }
+        _ => Ok(()),
+    }
+}
+
+async fn give_up(endpoint: &Endpoint, seed: u64, tag: u64) -> Outcome<()> {
+    match fate(seed, tag) {
+        (0, _) => {}
+        (1, _) => endpoint.discard(Tag(tag), 1),
+        (_, len) => {
+            // So that the stop meets a transfer that is under way.
+            endpoint.probe(Tag(tag)).await?;
+            let stop = async {
+                for _ in 0..seed % 4 {
+                    tokio::task::yield_now().await;
+                }
+            };
+            let received = endpoint.recv_into_until(Tag(tag), vec![0; len], stop).await;
+            let (buffer, whole) = received.map_err(ucx_comm::Error::from)?;
+            assert!(whole.is_none() || buffer == vec![tag as u8; len], "a payload is damaged");
+        }
+    }
+    Ok(())
 }
 
 /// An ordered run of items in one direction.

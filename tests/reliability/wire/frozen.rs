@@ -107,7 +107,18 @@ fn what_version_2_adds() {
 
 #[test]
 fn what_version_3_adds() {
-    assert_eq!(Record::decode(&hex("0f 00001000")), Ok(Record::Room { bytes: 1 << 20 }));
+    for (sample, record) in [
+        ("0f 00001000", Record::Room { bytes: 1 << 20 }),
+        ("10 2a000000 01", Record::Cancel { transfer: 42, declined: true }),
+        (
+            "11 2a000000 0100000000000000 0200000000000000",
+            Record::Decline { transfer: 42, host: 1, device: 2 },
+        ),
+        ("12 0700000000000000", Record::Want { tag: 7 }),
+        ("13 0700000000000000", Record::Unwant { tag: 7 }),
+    ] {
+        assert_eq!(Record::decode(&hex(sample)), Ok(record));
+    }
 
     let sample = hex("00000000 14 1c 08 01000000 01000000 0000000100000000 05000000 40000000 c0");
     let message = MessageDescriptor::decode(&sample).unwrap();

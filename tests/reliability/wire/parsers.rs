@@ -131,7 +131,7 @@ proptest! {
     }
 }
 
-fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'_>; 15] {
+fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'_>; 19] {
     let (channel, bytes, flag) = (small, text.as_bytes(), large % 2 == 0);
     [
         Record::Tag { tag: large, payload: bytes },
@@ -149,6 +149,10 @@ fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'
         Record::More { bytes },
         Record::Batch { records: bytes },
         Record::Room { bytes: small },
+        Record::Cancel { transfer: small, declined: small % 2 == 0 },
+        Record::Decline { transfer: small, host: large, device: other },
+        Record::Want { tag: large },
+        Record::Unwant { tag: large },
     ]
 }
 

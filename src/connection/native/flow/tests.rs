@@ -60,6 +60,17 @@ fn a_peer_that_overspends_or_overpays_is_caught() {
 }
 
 #[test]
+fn a_wanted_tag_goes_once_without_credit() {
+    let mut flows = flows();
+    assert_eq!(flows.spend(TAGS, WINDOW), Ok(()));
+    flows.want(7, &mut Deferred::default()).unwrap();
+    assert!(!flows.could_spend(Source::Tag(8), 1) && !flows.overdraw(8, 1));
+    assert!(flows.could_spend(Source::Tag(7), 1) && flows.overdraw(7, 1));
+    assert!(!flows.overdraw(7, 1));
+    flows.refund(TAGS, WINDOW as u64 + 1, WINDOW as u64 + 1, &mut Deferred::default()).unwrap();
+}
+
+#[test]
 fn eager_messages_have_a_budget_beside_the_window() {
     let (mut sender, mut receiver) = (flows(), flows());
     assert!(sender.reserve_eager(WINDOW) && !sender.reserve_eager(1));
