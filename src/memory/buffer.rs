@@ -4,7 +4,8 @@ use bytes::{Bytes, BytesMut};
 
 use super::cuda::Event;
 use super::region::{PageList, Span};
-use super::{Frame, HostBuffer, Keep, Lease};
+use super::uses::Use;
+use super::{Frame, HostBuffer, Lease};
 use crate::Result;
 
 /// Memory that can be sent. The trait is sealed; wrap other memory in `Bytes::from_owner` or in a
@@ -65,12 +66,20 @@ pub struct Location {
     pub(super) pages: Option<PageList>,
     pub(super) ready: Vec<Event>,
     /// Held for as long as the memory may be touched.
-    pub(super) in_use: Option<Keep>,
+    pub(super) in_use: Option<Box<Use>>,
 }
 
 impl Location {
     pub(super) fn new(span: Span, ready: Vec<Event>) -> Self {
         Self { span, pages: None, ready, in_use: None }
+    }
+
+    /// Keeps only `span`, which lies within the present one, or only `pages` of that.
+    pub(super) fn narrow(self, span: Span, pages: Option<PageList>) -> Self {
+        if let Some(in_use) = &self.in_use {
+            in_use.narrow(span, pages.clone());
+        }
+        Self { span, pages, ..self }
     }
 }
 

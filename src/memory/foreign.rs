@@ -5,11 +5,11 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
 
 use super::buffer::{Readable, Writable};
 use super::cuda::Event;
 use super::region::Span;
+use super::uses::Uses;
 use super::{Device, IntoFrame, Keep, Location, RecvBuffer, Region, SendBuffer};
 use crate::Result;
 
@@ -26,8 +26,7 @@ struct Memory {
     span: Span,
     registrations: Mutex<Vec<Keep>>,
     owner: Mutex<Option<Box<dyn Send>>>,
-    /// Has a receiver for each use.
-    uses: watch::Sender<()>,
+    uses: Arc<Uses>,
 }
 
 /// Raw handles, as addresses.
@@ -48,7 +47,8 @@ impl Foreign {
     /// - From the call that gives a range to an operation until that operation has returned, nothing
     ///   else writes to the range, nor reads it if the operation is a receive. That includes other
     ///   operations on clones of this value. A cancelled or failed operation, and a frame that views
-    ///   the memory, count as running until [`released`](Self::released) resolves.
+    ///   the memory, count as running until [`released`](Self::released) resolves, or
+    ///   [`ranges_released`](Self::ranges_released) does for the range.
     pub unsafe fn host(start: *mut u8, len: usize, owner: impl Send + 'static) -> Self {
         Self::new(Span::host(start, len), Box::new(owner))
     }
@@ -81,7 +81,7 @@ impl Foreign {
 
     fn new(span: Span, owner: Box<dyn Send>) -> Self {
         let owner = Mutex::new(Some(owner));
-        let uses = watch::Sender::new(());
+        let uses = Arc::default();
         let memory = Arc::new(Memory { span, registrations: Mutex::default(), owner, uses });
         Self { memory, order: Order::Ready }
     }
@@ -135,11 +135,34 @@ impl Foreign {
 
     /// Waits until no operation, frame or UCX request uses the memory, through any clone.
     ///
+    /// That may never be so while other parts of it are busy. To reuse one part, await
+    /// [`ranges_released`](Self::ranges_released).
+    ///
     /// # Cancel safety
     ///
     /// Cancel-safe: it only observes.
     pub async fn released(&self) {
-        self.memory.uses.closed().await;
+        self.memory.uses.none().await;
+    }
+
+    /// Waits for the end of every operation, frame and UCX request that, at this call, uses any of
+    /// `ranges` through any clone. Each range is an (offset, length) in bytes, as for
+    /// [`Pages`](super::Pages), and what lies outside the memory is ignored.
+    ///
+    /// A [`Slice`](super::Slice) or `Pages` uses only what it selects. Uses that begin after the call
+    /// are not waited for.
+    ///
+    /// # Cancel safety
+    ///
+    /// Cancel-safe: it only observes.
+    pub fn ranges_released<R: IntoIterator<Item = (usize, usize)>>(
+        &self,
+        ranges: R,
+    ) -> impl Future<Output = ()> + Send + use<R> {
+        let address = |offset: usize| self.memory.span.address + offset.min(self.len());
+        let addresses =
+            |(offset, len): (usize, usize)| address(offset)..address(offset.saturating_add(len));
+        self.memory.uses.ended(ranges.into_iter().map(addresses).collect())
     }
 
     /// Keeps what `map` returns until the memory is about to be given up.
@@ -171,7 +194,7 @@ impl Readable for Foreign {
                 Some(Event::borrow(device, handle(event), self.memory.clone()))
             },
         });
-        let in_use: Keep = Arc::new(self.memory.uses.subscribe());
+        let in_use = Box::new(self.memory.uses.begin(span));
         Location { in_use: Some(in_use), ..Location::new(span, ready.into_iter().collect()) }
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{AnyBuffer, Device, Keep, Location, Region};
+use super::uses::Use;
+use super::{AnyBuffer, Device, Location, Region};
 use crate::{BufferError, Result, error};
 
 /// A claim on a buffer that was given to [`Incoming::place_into`](crate::Incoming::place_into).
@@ -17,7 +18,7 @@ struct Held<B> {
     /// The lock only makes this `Sync`.
     buffer: Mutex<Option<B>>,
     device: Option<Device>,
-    _in_use: Option<Keep>,
+    _in_use: Option<Box<Use>>,
 }
 
 impl<B: Send + 'static> Lease<B> {

@@ -21,6 +21,7 @@ mod region;
 pub(crate) mod shared_file;
 mod staging;
 mod subset;
+mod uses;
 
 pub use arena::PoolStats;
 pub use buffer::{IntoFrame, RecvBuffer, SendBuffer};

@@ -36,7 +36,8 @@ impl<B: SendBuffer> Slice<B> {
     }
 
     fn narrow(&self, location: Location) -> Location {
-        Location { span: location.span.slice(self.range.clone()), ..location }
+        let span = location.span.slice(self.range.clone());
+        location.narrow(span, None)
     }
 }
 
@@ -103,6 +104,11 @@ impl<B: SendBuffer> Pages<B> {
     pub fn into_inner(self) -> B {
         self.buffer
     }
+
+    fn narrow(&self, location: Location) -> Location {
+        let span = location.span;
+        location.narrow(span, Some(self.pages.clone()))
+    }
 }
 
 impl<B: SendBuffer> Readable for Pages<B> {
@@ -111,14 +117,16 @@ impl<B: SendBuffer> Readable for Pages<B> {
     }
 
     fn location(&mut self) -> Location {
-        Location { pages: Some(self.pages.clone()), ..self.buffer.location() }
+        let whole = self.buffer.location();
+        self.narrow(whole)
     }
 }
 
 impl<B: RecvBuffer> Writable for Pages<B> {
     fn location_mut(&mut self) -> Result<Location> {
         check_disjoint(&self.pages)?;
-        Ok(Location { pages: Some(self.pages.clone()), ..self.buffer.location_mut()? })
+        let whole = self.buffer.location_mut()?;
+        Ok(self.narrow(whole))
     }
 }
 

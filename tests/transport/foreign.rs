@@ -4,7 +4,8 @@
 
 use std::sync::{Arc, Weak};
 
-use ucx_comm::{Foreign, Slice};
+use futures::FutureExt;
+use ucx_comm::{Foreign, IntoFrame, Pages, Slice};
 
 use super::*;
 
@@ -96,6 +97,50 @@ fn a_receive_cancelled_before_its_match_is_released_untouched() {
             endpoint.send(TAG, pattern(1, MIB)).await.unwrap();
         },
     );
+}
+
+#[test]
+fn ranges_are_released_while_the_rest_is_busy() {
+    pair(
+        async |Side { endpoint, peer, .. }| {
+            let (pool, _) = wrap(pattern(1, 4 * MIB));
+            let others = Pages::new(pool.clone(), [(2 * MIB, MIB), (0, MIB)]).unwrap();
+            let mut busy = pin!(endpoint.recv_into(Tag(8), others));
+            assert_pending(&mut busy).await;
+            assert_pending(endpoint.send(TAG, Slice::new(pool.clone(), MIB..2 * MIB).unwrap()))
+                .await;
+
+            let mut released = pin!(pool.ranges_released([(MIB, MIB)]));
+            assert_pending(&mut released).await;
+            peer.meet().await;
+            released.await;
+            assert_pending(pool.released()).await;
+        },
+        async |Side { endpoint, peer, .. }| {
+            peer.meet().await;
+            let frame = endpoint.recv(TAG).await.unwrap();
+            assert!(frame.as_host().unwrap() == &pattern(1, 4 * MIB)[MIB..2 * MIB]);
+        },
+    );
+}
+
+#[test]
+fn a_range_waits_for_exactly_the_uses_that_overlap_it_at_the_call() {
+    let (pool, _) = wrap(vec![0; 100]);
+    let view = |range| Slice::new(Slice::new(pool.clone(), 10..).unwrap(), range).unwrap();
+    let is_free = |ranges: &[_]| pool.ranges_released(ranges.to_vec()).now_or_never().is_some();
+    let (frame, _empty) = (view(10..20).into_frame(), view(50..50).into_frame());
+
+    assert!(is_free(&[]));
+    assert!(is_free(&[(30, usize::MAX), (0, 20), (25, 0), (usize::MAX, 9)]));
+    for ranges in [&[(0, 21)][..], &[(29, 1)], &[(90, 5), (0, 100), (5, 5)]] {
+        assert!(!is_free(ranges), "{ranges:?}");
+    }
+
+    let released = pool.ranges_released([(0, 100)]);
+    let _later = view(10..20).into_frame();
+    drop(frame);
+    assert_eq!(released.now_or_never(), Some(()));
 }
 
 #[test]
