@@ -86,7 +86,8 @@ pub use listener::Listener;
 pub use memory::cuda_device_count;
 pub use memory::{
     DeviceBuffer, DeviceFrame, DevicePool, Foreign, Frame, HostBuffer, HostPool, IntoFrame, Lease,
-    Message, Pages, PoolOptions, PoolStats, RecvBuffer, SendBuffer, Size, Slice, parse_size,
+    Message, PagedFrame, Pages, PoolOptions, PoolStats, RecvBuffer, SendBuffer, Size, Slice,
+    parse_size,
 };
 pub use protocol::{FrameInfo, MemoryKind};
 pub use transfer::{Transport, Transports};

@@ -138,7 +138,7 @@ impl Array {
                 self.dtype
             )));
         }
-        let parts = self.frames.iter().map(Frame::as_host).collect::<Option<Vec<_>>>();
+        let parts = self.frames.iter().map(Frame::to_host).collect::<Option<Vec<_>>>();
         let parts = parts.ok_or_else(|| {
             Error::InvalidInput("the array is on a device; read it through its frames()".into())
         })?;
@@ -147,7 +147,7 @@ impl Array {
         let mut rest = bytemuck::cast_slice_mut::<T, u8>(&mut elements);
         for part in parts {
             let (head, tail) = rest.split_at_mut(part.len());
-            head.copy_from_slice(part);
+            head.copy_from_slice(&part);
             rest = tail;
         }
         Ok(elements)
@@ -209,6 +209,15 @@ mod tests {
         let array = Array::from_frames(DType::of::<u32>(), [3], Order::C, frames.into()).unwrap();
         assert_eq!(array.to_vec::<u32>().unwrap(), [7, 8, 9]);
         assert!(array.to_vec::<i32>().unwrap_err().to_string().contains("u4, not"));
+    }
+
+    #[test]
+    fn pages_are_read_in_their_order() {
+        let elements: Vec<u32> = (0..20_000).collect();
+        let bytes = bytemuck::cast_slice::<_, u8>(&elements).to_vec();
+        let pages = crate::Pages::new(bytes, [(40_000, 40_000), (0, 40_000)]).unwrap();
+        let array = Array::new(DType::of::<u32>(), [20_000], Order::C, pages).unwrap();
+        assert!(array.to_vec::<u32>().unwrap().into_iter().eq((10_000..20_000).chain(0..10_000)));
     }
 
     #[test]

@@ -19,8 +19,8 @@ pub trait SendBuffer: Readable {}
 /// Its capacity is its length in bytes, which a receive leaves unchanged.
 pub trait RecvBuffer: SendBuffer + Writable {}
 
-/// Memory that can become a [`Frame`] without a copy: every [`SendBuffer`] but
-/// [`Pages`](super::Pages).
+/// Memory that can become a [`Frame`]: every [`SendBuffer`]. Nothing is copied, except host
+/// [`Pages`](super::Pages) of up to 32 KiB in all.
 pub trait IntoFrame: SendBuffer {
     /// Freezes the buffer. The frame is ordered after the work now queued on its CUDA stream.
     fn into_frame(mut self) -> Frame {
@@ -186,13 +186,14 @@ impl Readable for Frame {
     }
 
     fn byte_len(&self) -> Option<usize> {
-        Some(self.len())
+        (!matches!(self, Self::Paged(_))).then(|| self.len())
     }
 
     fn location(&mut self) -> Location {
         match self {
             Self::Host(bytes) => bytes.location(),
             Self::Device(frame) => frame.location(),
+            Self::Paged(frame) => frame.location(),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use super::{DeviceFrame, Shape, Span};
+use super::{DeviceFrame, PagedFrame, Shape, Span};
 use crate::protocol::{FrameInfo, MemoryKind};
 use crate::{Error, Result, error};
 
@@ -17,6 +17,8 @@ pub enum Frame {
     Host(Bytes),
     /// GPU memory.
     Device(DeviceFrame),
+    /// Scattered memory of either kind, to be sent. No received frame is this.
+    Paged(PagedFrame),
 }
 
 impl Frame {
@@ -26,6 +28,7 @@ impl Frame {
         match self {
             Self::Host(bytes) => bytes.len(),
             Self::Device(frame) => frame.len(),
+            Self::Paged(frame) => frame.shape().len,
         }
     }
 
@@ -40,26 +43,27 @@ impl Frame {
         match self {
             Self::Host(_) => MemoryKind::Host,
             Self::Device(_) => MemoryKind::Device,
+            Self::Paged(frame) => frame.shape().kind,
         }
     }
 
-    /// The bytes, if they are on the host.
+    /// The bytes, if they are contiguous and on the host.
     #[inline]
     pub fn as_host(&self) -> Option<&Bytes> {
         if let Self::Host(bytes) = self { Some(bytes) } else { None }
     }
 
-    /// The bytes, if they are on the host.
+    /// The bytes, if they are contiguous and on the host.
     pub fn into_host(self) -> Option<Bytes> {
         if let Self::Host(bytes) = self { Some(bytes) } else { None }
     }
 
-    /// The bytes, if they are on a GPU.
+    /// The bytes, if they are contiguous and on a GPU.
     pub fn as_device(&self) -> Option<&DeviceFrame> {
         if let Self::Device(frame) = self { Some(frame) } else { None }
     }
 
-    /// The bytes, if they are on a GPU.
+    /// The bytes, if they are contiguous and on a GPU.
     pub fn into_device(self) -> Option<DeviceFrame> {
         if let Self::Device(frame) = self { Some(frame) } else { None }
     }
@@ -69,6 +73,7 @@ impl Frame {
         match self {
             Self::Host(bytes) => Span::host(bytes.as_ptr(), bytes.len()).shape(),
             Self::Device(frame) => frame.span().shape(),
+            Self::Paged(frame) => frame.shape(),
         }
     }
 
@@ -76,11 +81,21 @@ impl Frame {
         FrameInfo::new(self.len(), self.kind())
     }
 
+    /// The bytes, if they are on the host. Pages are copied together.
+    pub(crate) fn to_host(&self) -> Option<Bytes> {
+        match self {
+            Self::Paged(frame) => frame.buffer().to_vec().map(Bytes::from),
+            _ => self.as_host().cloned(),
+        }
+    }
+
+    /// Part of a frame that was received.
     #[inline]
     pub(crate) fn slice(&self, range: std::ops::Range<usize>) -> Self {
         match self {
             Self::Host(bytes) => Self::Host(bytes.slice(range)),
             Self::Device(frame) => Self::Device(frame.slice(range)),
+            Self::Paged(_) => unreachable!("a received frame is contiguous"),
         }
     }
 }
@@ -109,12 +124,17 @@ impl TryFrom<Frame> for Bytes {
     type Error = Error;
 
     fn try_from(frame: Frame) -> Result<Self> {
-        frame.into_host().ok_or_else(|| {
-            error!(
+        match frame {
+            Frame::Host(bytes) => Ok(bytes),
+            Frame::Device(_) => Err(error!(
                 InvalidInput,
                 "the frame is on a GPU; receive it into a host buffer, or place it on the host"
-            )
-        })
+            )),
+            Frame::Paged(_) => Err(error!(
+                InvalidInput,
+                "the frame is made of pages, which can only be sent; read the buffer that holds them"
+            )),
+        }
     }
 }
 

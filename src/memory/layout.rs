@@ -90,8 +90,17 @@ impl Layout {
         let mut last: Option<&DeviceFrame> = None;
         let mut pieces = SmallVec::with_capacity(places.len());
         for &(index, offset) in places {
-            let span = match &frames[index] {
-                Frame::Host(bytes) => Span::host(bytes.as_ptr(), bytes.len()),
+            assert!(
+                offset >= end && !frames[index].is_empty(),
+                "frames are in order, and not empty"
+            );
+            end = offset;
+            let mut add = |span: Span| {
+                pieces.push((end, span));
+                end += span.len;
+            };
+            match &frames[index] {
+                Frame::Host(bytes) => add(Span::host(bytes.as_ptr(), bytes.len())),
                 Frame::Device(frame) => {
                     if !last
                         .replace(frame)
@@ -99,12 +108,13 @@ impl Layout {
                     {
                         ready.extend(frame.pending(false));
                     }
-                    frame.span()
+                    add(frame.span());
                 }
-            };
-            assert!(offset >= end && span.len > 0, "frames are in order, and not empty");
-            end = offset + span.len;
-            pieces.push((offset, span));
+                Frame::Paged(frame) => {
+                    ready.extend_from_slice(&frame.buffer().ready);
+                    frame.buffer().spans().filter(|span| span.len > 0).for_each(add);
+                }
+            }
         }
         assert!(end <= len, "frames fit the layout");
         Self { len, pieces, ready, keep: owner.clone() }

@@ -1,5 +1,6 @@
 //! A header and its frames.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -65,8 +66,8 @@ impl Message {
         Self::from_parts(header.into(), Frames::new(), DEFAULT_DEPTH)
     }
 
-    /// Adds a frame, without a copy. A device frame is ordered after the work that is queued on its
-    /// stream at this call.
+    /// Adds a frame, with no copy unless [`IntoFrame`] says so. A device frame is ordered after the
+    /// work that is queued on its stream at this call.
     #[must_use]
     pub fn with_frame(mut self, frame: impl IntoFrame) -> Self {
         self.push_frame(frame);
@@ -138,6 +139,15 @@ impl Message {
     /// The same header with other frames.
     pub(crate) fn with_only(&self, frames: Frames) -> Self {
         Self::from_parts(self.0.header.clone(), frames, self.0.depth)
+    }
+
+    /// The same message, with the pages of each host frame copied together.
+    pub(crate) fn contiguous(&self) -> Cow<'_, Self> {
+        if !self.frames().iter().any(|frame| matches!(frame, Frame::Paged(_))) {
+            return Cow::Borrowed(self);
+        }
+        let whole = |frame: &Frame| frame.to_host().map_or_else(|| frame.clone(), Frame::Host);
+        Cow::Owned(self.with_only(collect_small(self.frames().iter().map(whole))))
     }
 
     /// The frames of a segment of bulk data, each at its offset.

@@ -17,6 +17,7 @@ mod layout;
 mod lease;
 mod message;
 mod options;
+mod paged;
 mod region;
 pub(crate) mod shared_file;
 mod staging;
@@ -34,6 +35,7 @@ pub use host::{HostBuffer, HostPool};
 pub use lease::Lease;
 pub use message::Message;
 pub use options::{PoolOptions, Size, parse_size};
+pub use paged::PagedFrame;
 pub use subset::{Pages, Slice};
 
 pub(crate) use arena::Arena;

@@ -123,6 +123,7 @@ impl AnyBuffer {
         let (span, ready) = match pick(owner) {
             Frame::Host(bytes) => (Span::host(bytes.as_ptr(), bytes.len()), Vec::new()),
             Frame::Device(frame) => (frame.span(), frame.pending(false)),
+            Frame::Paged(frame) => return frame.buffer().clone(),
         };
         Self { region: Region { span, keep: owner.clone() }, pages: None, ready }
     }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::buffer::{Readable, Writable};
 use super::region::PageList;
-use super::{IntoFrame, Location, RecvBuffer, SendBuffer};
+use super::{Frame, IntoFrame, Lease, Location, PagedFrame, RecvBuffer, SendBuffer};
 use crate::{BufferError, Result, error};
 
 /// A byte range of a buffer, to send from or receive into.
@@ -80,6 +80,9 @@ impl<B: SendBuffer> IntoFrame for Slice<B> {}
 /// The two sides' lists need only have the same total; either side may be a plain buffer instead.
 /// On a GPU, one kernel gathers the pages and one scatters them. A receive is refused if its pages
 /// overlap or if their total is not the payload's size, and the payload stays queued.
+///
+/// As a frame of a [`Message`](super::Message), it arrives contiguous, unless the receiver
+/// [places](crate::Incoming::place_into) it into pages.
 #[derive(Clone, Debug)]
 pub struct Pages<B> {
     buffer: B,
@@ -132,6 +135,13 @@ impl<B: RecvBuffer> Writable for Pages<B> {
 
 impl<B: SendBuffer> SendBuffer for Pages<B> {}
 impl<B: RecvBuffer> RecvBuffer for Pages<B> {}
+
+impl<B: SendBuffer> IntoFrame for Pages<B> {
+    fn into_frame(mut self) -> Frame {
+        let location = self.location();
+        PagedFrame::freeze(Lease::new(self, location).1)
+    }
+}
 
 fn contiguous_len(buffer: &impl Readable) -> Result<usize> {
     buffer.byte_len().ok_or_else(|| {

@@ -98,3 +98,36 @@ fn every_pair_of_alignments_is_copied_exactly() {
         },
     );
 }
+
+#[test]
+#[ignore = "needs a GPU; run scripts/test-gpu"]
+fn a_paged_frame_arrives_contiguous_or_in_other_pages() {
+    pair(
+        async |Side { context, endpoint, .. }| {
+            let gpu = Gpu::new(context);
+            for (from, _) in cases() {
+                let region = pattern(1, region_len(&from));
+                let message = Message::default()
+                    .with_frame(Pages::new(gpu.buffer(&region), from.clone()).unwrap())
+                    .with_frame(gpu.frame(Kind::Pool, 2, 1001))
+                    .with_frame(Pages::new(gpu.slice(&region), from).unwrap());
+                endpoint.send_message(message).await.unwrap();
+            }
+        },
+        async |Side { context, endpoint, .. }| {
+            let gpu = Gpu::new(context);
+            for (from, to) in cases() {
+                let data = gather(&pattern(1, region_len(&from)), &from);
+                let mut incoming = endpoint.recv_header().await.unwrap();
+                let pages = Pages::new(gpu.slice(&vec![0xee; region_len(&to)]), to.clone());
+                let lease = incoming.place_into(2, pages.unwrap()).unwrap();
+                let message = incoming.accept().await.unwrap();
+                assert!(gpu.download(message.frames()[0].as_device().unwrap()) == data);
+                assert_pattern(&gpu.bytes(&message.frames()[1]), 2, 1001);
+                drop(message);
+                let region = lease.into_inner().unwrap().into_inner();
+                assert!(gpu.stream.clone_dtoh(&region).unwrap() == scatter(&data, &to));
+            }
+        },
+    );
+}

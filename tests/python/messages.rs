@@ -10,7 +10,7 @@ use serde::de::IgnoredAny;
 use tokio::task::yield_now;
 use ucx_comm::MemoryKind::{self, Host};
 use ucx_comm::dask::{Comm, Value};
-use ucx_comm::{Context, ErrorKind, Frame, Message, Placement, Tag};
+use ucx_comm::{Context, ErrorKind, Frame, Message, Pages, Placement, Tag};
 
 use super::memory::{check, frame, pattern};
 use super::process::{Listening, peer, run, with_dask, with_ucxx};
@@ -37,6 +37,22 @@ pub fn empty_frames(memory: MemoryKind) {
             endpoint.send_message(message).await.unwrap();
             endpoint.send_message(Message::new(&"marker").unwrap()).await.unwrap();
         }
+    });
+}
+
+#[test]
+#[ignore = "needs Python ucxx; run scripts/test"]
+fn a_paged_frame_arrives_whole() {
+    with_dask("messages.one_echo", Host, async |comm| {
+        let endpoint = comm.endpoint();
+        let message = endpoint.recv_message().await.unwrap();
+        let header = Message::from_raw_header(message.raw_header().clone());
+        let [description, data] = message.frames() else { panic!("{message:?}") };
+        let (head, tail) = data.as_host().unwrap().split_at(30_001);
+        let pages = [(tail.len() + 3, head.len()), (0, tail.len())];
+        let pages = Pages::new([tail, &[0; 3], head].concat(), pages).unwrap();
+        let reply = header.with_frame(description.clone()).with_frame(pages);
+        endpoint.send_message(reply).await.unwrap();
     });
 }
 

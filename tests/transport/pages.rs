@@ -1,6 +1,6 @@
 //! Gathering from one list of pages and scattering into another.
 
-use ucx_comm::Pages;
+use ucx_comm::{IntoFrame, Pages, Slice};
 
 use super::foreign::echo;
 use super::support::pages::{List, gather, region_len, scatter, scrambled};
@@ -97,4 +97,96 @@ fn a_page_that_overruns_its_region_is_refused() {
         assert_error(error.error(), ErrorKind::InvalidInput, &["100"]);
         assert_eq!(error.into_buffer(), Some(vec![1; 100]));
     }
+}
+
+/// Lists that go inline, eagerly, packed, alone, and in pieces too small for a direct copy.
+fn frame_lists() -> [List; 7] {
+    [(0, 0), (4, 25), (32, KIB), (33, KIB), (50, 4001), (96, 32 * KIB), (30_000, 50)]
+        .map(|(count, len)| scrambled(count, len))
+}
+
+fn paged(seed: u64, list: &List) -> Frame {
+    Pages::new(pattern(seed, region_len(list)), list.clone()).unwrap().into_frame()
+}
+
+fn gathered(seed: u64, list: &List) -> Vec<u8> {
+    gather(&pattern(seed, region_len(list)), list)
+}
+
+#[test]
+fn a_paged_frame_arrives_contiguous_among_other_frames() {
+    pair(
+        async |Side { endpoint, .. }| {
+            let channel = endpoint.open_channel(&()).await.unwrap();
+            for list in frame_lists() {
+                for beside in [10, MIB] {
+                    let frames =
+                        [paged(1, &list), pattern(2, beside).into_frame(), paged(3, &list)];
+                    channel.send_message(Message::default().with_frames(frames)).await.unwrap();
+                }
+                endpoint.send(TAG, paged(4, &list)).await.unwrap();
+            }
+        },
+        async |Side { endpoint, .. }| {
+            let mut channel = endpoint.accept_channel().await.unwrap();
+            for list in frame_lists() {
+                for beside in [10, MIB] {
+                    let frames = channel.recv_message().await.unwrap().unwrap().into_frames();
+                    let expected = [gathered(1, &list), pattern(2, beside), gathered(3, &list)];
+                    assert!(frames.iter().map(|frame| frame.as_host().unwrap()).eq(&expected));
+                }
+                let frame = endpoint.recv(TAG).await.unwrap();
+                assert!(*frame.as_host().unwrap() == gathered(4, &list));
+            }
+        },
+    );
+}
+
+#[test]
+fn a_paged_frame_is_placed_into_other_pages() {
+    pair(
+        async |Side { endpoint, .. }| {
+            for list in frame_lists() {
+                endpoint
+                    .send_message(Message::default().with_frame(paged(1, &list)))
+                    .await
+                    .unwrap();
+            }
+        },
+        async |Side { endpoint, .. }| {
+            for from in frame_lists() {
+                let to: List = from.iter().rev().copied().collect();
+                let mut incoming = endpoint.recv_header().await.unwrap();
+                let pages = Pages::new(vec![0xee; region_len(&to)], to.clone()).unwrap();
+                let lease = incoming.place_into(0, pages).unwrap();
+                drop(incoming.accept().await.unwrap());
+                let region = lease.into_inner().unwrap().into_inner();
+                assert!(region == scatter(&gathered(1, &from), &to), "{} pages", to.len());
+            }
+        },
+    );
+}
+
+#[test]
+fn a_paged_message_of_middling_size_does_not_wait_for_its_receiver() {
+    let list = scrambled(50, 4001);
+    pair(
+        async |Side { endpoint, peer, .. }| {
+            endpoint.send_message(Message::default().with_frame(paged(1, &list))).await.unwrap();
+            peer.meet().await;
+        },
+        async |Side { endpoint, peer, .. }| {
+            peer.meet().await;
+            let message = endpoint.recv_message().await.unwrap();
+            assert!(*message.frames()[0].as_host().unwrap() == gathered(1, &list));
+        },
+    );
+}
+
+#[test]
+fn a_paged_frame_can_only_be_sent() {
+    let frame = paged(1, &scrambled(2, MIB));
+    assert_eq!((frame.len(), frame.kind(), frame.as_host()), (2 * MIB, MemoryKind::Host, None));
+    assert_error(&Bytes::try_from(frame.clone()).unwrap_err(), ErrorKind::InvalidInput, &["pages"]);
+    assert_error(Slice::new(frame, ..1).unwrap_err().error(), ErrorKind::InvalidInput, &["pages"]);
 }

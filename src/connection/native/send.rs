@@ -212,6 +212,8 @@ impl Sender {
             let shape = |index: usize| frames[index].shape();
             self.send_planned(planned, loans, shape, |segment| message.layout(segment)).await
         } else {
+            let contiguous = message.contiguous();
+            let frames = contiguous.frames();
             Box::pin(self.send_eagerly(to, header, frames.iter().filter_map(host_bytes), eagerly))
                 .await
         };
