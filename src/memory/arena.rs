@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use bytes::Bytes;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::options::Bounds;
 use super::region::Span;
@@ -17,6 +19,9 @@ const GRANULE: usize = 256;
 const SLAB_STEP: usize = 2 << 20;
 /// A pool doubles until it grows by this much at a time.
 const LARGEST_STEP: usize = 256 << 20;
+/// How long a full pool waits for memory that another thread is returning. That may run a user's
+/// destructor, which could be waiting for the thread that allocates.
+pub(super) const RETURN_WAIT: Duration = Duration::from_secs(2);
 
 /// A pool's use of memory, in bytes. Each allocation is rounded up to 256.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,6 +50,7 @@ pub(crate) struct Arena {
     source: Box<dyn Fn(usize) -> Result<Slab> + Send + Sync>,
     bounds: Bounds,
     state: Mutex<State>,
+    returned: Condvar,
 }
 
 #[derive(Default)]
@@ -57,6 +63,8 @@ struct State {
     /// The block that was freed last, and its size. It is likely to be wanted again as it is, so it
     /// joins the free ranges only when something else is.
     recent: Option<(Span, usize)>,
+    /// How many [`Returning`]s there are.
+    returning: usize,
     stats: PoolStats,
 }
 
@@ -70,7 +78,8 @@ impl Arena {
         if bounds.initial >= GRANULE {
             state.initial = Some(state.add(source(bounds.initial / GRANULE * GRANULE)?));
         }
-        Ok(Arc::new(Self { name, source: Box::new(source), bounds, state: Mutex::new(state) }))
+        let (state, returned) = (Mutex::new(state), Condvar::new());
+        Ok(Arc::new(Self { name, source: Box::new(source), bounds, state, returned }))
     }
 
     pub(super) fn alloc(self: &Arc<Self>, len: usize) -> Result<Block> {
@@ -78,12 +87,27 @@ impl Arena {
         let mut state = self.state.lock();
         let span = match state.recent.take_if(|(_, recent)| *recent == size) {
             Some((span, _)) => Span { len, ..span },
-            None => Span { len, ..self.carve(&mut state, size)? },
+            None => Span { len, ..self.carve_or_wait(&mut state, size)? },
         };
         state.stats.used += size;
         state.stats.peak_used = state.stats.peak_used.max(state.stats.used);
         state.stats.allocations += 1;
         Ok(Block { arena: self.clone(), span, size })
+    }
+
+    /// Fails only if the memory that is on its way back does not make room.
+    fn carve_or_wait(&self, state: &mut MutexGuard<'_, State>, size: usize) -> Result<Span> {
+        let mut deadline = None;
+        loop {
+            let carved = self.carve(state, size);
+            if carved.is_ok() || state.returning == 0 {
+                return carved;
+            }
+            let deadline = *deadline.get_or_insert_with(|| Instant::now() + RETURN_WAIT);
+            if self.returned.wait_until(state, deadline).timed_out() {
+                return self.carve(state, size);
+            }
+        }
     }
 
     /// Takes the smallest free range that fits.
@@ -126,6 +150,12 @@ impl Arena {
             (self.source)(size)
         })?;
         Ok(state.add(slab))
+    }
+
+    /// Notes that `bytes`, which lie in this pool, are about to be dropped.
+    pub(crate) fn returning(self: &Arc<Self>, bytes: Bytes) -> Returning {
+        self.state.lock().returning += 1;
+        Returning { _bytes: bytes, _count: Counted(self.clone()) }
     }
 
     /// The file and offset of `bytes`, if they lie in a slab that a peer can map.
@@ -195,6 +225,23 @@ impl State {
         let len = self.free.remove(&address).expect("the range is free");
         self.by_size.remove(&(len, address));
         len
+    }
+}
+
+/// Bytes that one thread has taken back from a borrower, where no other can find them. Until they are
+/// dropped, an allocation that finds the pool full waits.
+pub(crate) struct Returning {
+    _bytes: Bytes,
+    /// Declared after the bytes, so that it is dropped after them.
+    _count: Counted,
+}
+
+struct Counted(Arc<Arena>);
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.state.lock().returning -= 1;
+        self.0.returned.notify_all();
     }
 }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::arena::Arena;
 use super::buffer::{Readable, Writable};
-use super::cuda::{Device, Event};
+use super::cuda::{self, Device, Event};
 use super::region::Span;
 use super::{
     Frame, IntoFrame, Keep, Location, PoolOptions, PoolStats, RecvBuffer, Region, SendBuffer,
@@ -67,7 +67,11 @@ impl DevicePool {
     }
 
     pub(crate) fn region(&self, len: usize) -> Result<Region> {
-        Ok(self.arena.alloc(len)?.into())
+        let block = self.arena.alloc(len).or_else(|_| {
+            cuda::drop_finished();
+            self.arena.alloc(len)
+        });
+        Ok(block?.into())
     }
 }
 

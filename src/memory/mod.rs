@@ -38,7 +38,7 @@ pub use options::{PoolOptions, Size, parse_size};
 pub use paged::PagedFrame;
 pub use subset::{Pages, Slice};
 
-pub(crate) use arena::Arena;
+pub(crate) use arena::{Arena, Returning};
 pub(crate) use buffer::Location;
 pub(crate) use cuda::Device;
 pub(crate) use cuda::bind_thread;

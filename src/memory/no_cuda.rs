@@ -13,6 +13,8 @@ fn unsupported<T>() -> Result<T> {
 
 pub(crate) fn bind_thread() {}
 
+pub(super) fn drop_finished() {}
+
 pub(super) async unsafe fn copy(_: Vec<Move>, _: bool, _: Keep) -> Result<()> {
     unsupported()
 }

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use super::counters::{BUFFER_START, Counters, MOST_LOANS};
 use super::gate::Gate;
 use super::send_buffer::{SendBuffer, Used};
-use crate::memory::{Arena, Keep, Layout, shared_file};
+use crate::memory::{Arena, Keep, Layout, Returning, shared_file};
 use crate::protocol::descriptor::Buffered;
 use crate::protocol::{FileId, LoanId};
 
@@ -144,7 +144,7 @@ impl Ledger {
     pub(super) fn is_needed(
         &self,
         connected: bool,
-        returned: &mut Vec<Bytes>,
+        returned: &mut Vec<Returning>,
         released: &mut Vec<Keep>,
     ) -> bool {
         let mut book = self.book.lock();
@@ -188,13 +188,13 @@ impl Ledger {
         self.book.lock().ended = true;
     }
 
-    fn collect(&self, book: &mut Book, returned: &mut Vec<Bytes>) {
+    fn collect(&self, book: &mut Book, returned: &mut Vec<Returning>) {
         let gone = book.ended && !book.loans.is_empty() && self.peer_has_gone();
         let is_back = |loan: &mut Entry| gone || self.counters.read(loan.slot) != loan.counter;
         for loan in book.loans.extract_if(.., is_back) {
             book.lent -= loan.bytes.len();
             book.spare.push((loan.slot, loan.counter.wrapping_add(1)));
-            returned.push(loan.bytes);
+            returned.push(self.arena.returning(loan.bytes));
         }
         book.since_collect = 0;
     }

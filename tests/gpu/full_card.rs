@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use ucx_comm::Placement;
 use ucx_comm::cudarc::driver::{CudaContext, DriverError, result, sys};
+use ucx_comm::{DevicePool, Placement, PoolOptions};
 
 use crate::*;
 
@@ -32,6 +32,24 @@ fn a_refused_message_lands_on_the_host() {
 #[ignore = "needs a GPU; run scripts/test-gpu"]
 fn declining_a_refused_message_releases_its_sender() {
     after_a_refusal(async |endpoint, _, _| endpoint.recv_header().await.unwrap().decline());
+}
+
+#[test]
+#[ignore = "needs a GPU; run scripts/test-gpu"]
+fn a_slab_that_is_on_its_way_back_to_cuda_makes_room() {
+    let runtime = tokio::runtime::Builder::new_current_thread().max_blocking_threads(1).build();
+    runtime.unwrap().block_on(async {
+        let pool = DevicePool::new(0, PoolOptions::new().release_threshold(0)).unwrap();
+        let buffer = pool.alloc(LEN).unwrap();
+        let mut hog = Hog::fill(&CudaContext::new(0).unwrap());
+        // The thread that would free the slab is busy.
+        let (_busy, done) = std::sync::mpsc::channel::<()>();
+        tokio::task::spawn_blocking(move || done.recv());
+        drop(buffer);
+        let again = pool.alloc(LEN);
+        hog.release();
+        assert_eq!(again.unwrap().len(), LEN);
+    });
 }
 
 /// Fills the card under a receiver, sees its receive fail, and has `recover` finish the send.

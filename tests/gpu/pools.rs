@@ -3,6 +3,7 @@
 use ucx_comm::cudarc::driver::{CudaView, CudaViewMut};
 use ucx_comm::{DevicePool, PoolOptions, cuda_device_count};
 
+use crate::gate::Gate;
 use crate::*;
 
 #[test]
@@ -92,4 +93,21 @@ fn typed_data_is_written_sent_and_viewed() {
             assert_eq!(stream.clone_dtoh(&slice).unwrap(), numbers);
         },
     );
+}
+
+#[test]
+#[ignore = "needs a GPU; run scripts/test-gpu"]
+fn a_full_pool_has_a_dropped_buffer_as_soon_as_its_work_has_finished() {
+    let stream = Gpu::new(&Link::Tcp.context()).stream;
+    let pool = DevicePool::new(0, PoolOptions::new().max_size(2 * MIB)).unwrap();
+    let gate = Gate::new(&stream);
+    for _ in 0..100 {
+        let buffer = pool.alloc(2 * MIB).unwrap();
+        gate.shut();
+        buffer.read(&stream, |_: CudaView<'_, u8>| {}).unwrap();
+        drop(buffer);
+        assert_error(&pool.alloc(1).unwrap_err(), ErrorKind::OutOfMemory, &["max_size"]);
+        gate.open();
+        stream.synchronize().unwrap();
+    }
 }

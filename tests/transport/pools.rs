@@ -129,3 +129,41 @@ fn bad_options_are_refused_by_name() {
         assert_error(&context(options).unwrap_err(), ErrorKind::InvalidInput, words);
     }
 }
+
+#[test]
+fn a_full_pool_waits_for_a_loan_that_another_thread_is_taking_back() {
+    /// Says when its drop has begun, and takes a while over it.
+    struct Slow(ucx_comm::HostBuffer, std::sync::mpsc::Sender<()>);
+
+    impl AsRef<[u8]> for Slow {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+
+    impl Drop for Slow {
+        fn drop(&mut self) {
+            self.1.send(()).unwrap();
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    }
+
+    let pair = Pair::new().only(Link::SharedMemory);
+    pair.configure_here(|b| b.shared_pool(PoolOptions::new().max_size(2 * MIB))).run(
+        async |Side { context, endpoint, peer, .. }| {
+            let (pool, (begun, dropping)) = (context.shared_pool(), std::sync::mpsc::channel());
+            let all = Bytes::from_owner(Slow(pool.alloc(2 * MIB).unwrap(), begun));
+            drop(endpoint.send(TAG, all).await.unwrap());
+            peer.meet().await;
+            std::thread::scope(|scope| {
+                scope.spawn(|| pool.stats());
+                dropping.recv_timeout(Duration::from_secs(10)).unwrap();
+                assert_eq!(pool.alloc(2 * MIB).unwrap().len(), 2 * MIB);
+            });
+        },
+        async |Side { endpoint, peer, .. }| {
+            drop(endpoint.recv(TAG).await.unwrap());
+            peer.meet().await;
+        },
+    );
+}

@@ -130,7 +130,7 @@ impl Device {
     pub(in crate::memory) fn slab(self, len: usize) -> Result<Slab> {
         let _context = self.enter()?;
         // SAFETY: a context is current.
-        let address = unsafe { result::malloc_sync(len) }.map_err(|cause| self.full(len, cause))?;
+        let address = self.allocate(len, || unsafe { result::malloc_sync(len) })?;
         let span = Span { address: address as usize, len, device: Some(self), in_place: true };
         Ok(Slab { span, file: None, _owner: Arc::new(Allocation { device: self, span }) })
     }
@@ -139,10 +139,18 @@ impl Device {
         let _context = self.enter()?;
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
         // SAFETY: a context is current.
-        let start =
-            unsafe { result::malloc_host(len, flags) }.map_err(|cause| self.full(len, cause))?;
+        let start = self.allocate(len, || unsafe { result::malloc_host(len, flags) })?;
         let span = Span::host(start.cast(), len);
         Ok(Slab { span, file: None, _owner: Arc::new(Allocation { device: self, span }) })
+    }
+
+    /// Fails only if the slabs that are on their way back to CUDA do not make room.
+    fn allocate<T>(self, len: usize, call: impl Fn() -> Result<T, DriverError>) -> Result<T> {
+        let again = |_| {
+            free_released();
+            call()
+        };
+        call().or_else(again).map_err(|cause| self.full(len, cause))
     }
 
     fn full(self, len: usize, cause: DriverError) -> crate::Error {
@@ -194,22 +202,33 @@ struct Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let Self { device, span } = *self;
-        let free = move || {
-            let _context = device.enter();
-            // SAFETY: the slab had no block left, so nothing uses it.
-            let _ = unsafe {
-                match span.device {
-                    Some(_) => result::free_sync(span.address as u64),
-                    None => result::free_host(span.as_ptr().cast()),
-                }
-            };
-        };
+        UNFREED.lock().push((self.device, self.span));
         // Freeing waits for every kernel on the GPU, which a runtime's thread must not do.
         match tokio::runtime::Handle::try_current() {
-            Ok(runtime) => drop(runtime.spawn_blocking(free)),
-            Err(_) => free(),
+            Ok(runtime) => drop(runtime.spawn_blocking(free_released)),
+            Err(_) => free_released(),
         }
+    }
+}
+
+/// The slabs that pools have released, and CUDA has yet to get back.
+static UNFREED: Mutex<Vec<(Device, Span)>> = Mutex::new(Vec::new());
+
+/// Blocks until CUDA has every slab that has been released, whichever thread frees it.
+fn free_released() {
+    static FREEING: Mutex<()> = Mutex::new(());
+
+    let _freeing = FREEING.lock();
+    let unfreed = std::mem::take(&mut *UNFREED.lock());
+    for (device, span) in unfreed {
+        let _context = device.enter();
+        // SAFETY: the slab had no block left, so nothing uses it.
+        let _ = unsafe {
+            match span.device {
+                Some(_) => result::free_sync(span.address as u64),
+                None => result::free_host(span.as_ptr().cast()),
+            }
+        };
     }
 }
 

@@ -11,3 +11,4 @@ pub(super) use copy::copy;
 pub use driver::cuda_device_count;
 pub(crate) use driver::{Device, bind_thread};
 pub(super) use event::Event;
+pub(super) use watcher::drop_finished;
