@@ -186,10 +186,14 @@ impl<S: PeerSession> Carrier for Link<S> {
                 break;
             }
         }
-        let peer = self.route.peer_addr;
+        let (peer, shutting_down) = (self.route.peer_addr, self.engine().is_shutting_down());
         self.session.with(|session, io| {
             if session.expects(status) {
                 return session.finish(io.later);
+            }
+            // The tasks that the runtime drops close their endpoints, which UCX reports as failures.
+            if shutting_down {
+                return session.fail(shutdown(), io.later);
             }
             let what = format_args!(
                 "the connection to {peer} was lost: it died, aborted or became unreachable"

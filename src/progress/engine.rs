@@ -282,6 +282,14 @@ impl Engine {
         Pin::new(job).poll(cx)
     }
 
+    /// Whether the runtime has begun to drop its tasks. From just before that, it refuses new ones.
+    pub(crate) fn is_shutting_down(&self) -> bool {
+        let probe = self.runtime.spawn(std::future::pending::<()>());
+        let refused = probe.is_finished();
+        probe.abort();
+        refused
+    }
+
     /// Has the worker destroyed.
     pub(crate) fn stop(&self) {
         self.stopping.notify_one();

@@ -128,3 +128,50 @@ const _: fn(Context, Listener, Endpoint, Channel, Incoming, Message) =
         send(channel.recv_message());
         send(incoming.accept());
     };
+
+/// The runtime drops its tasks in no order, while its other threads may still run some.
+#[test]
+fn calls_under_way_at_both_ends_fail_with_shutdown_when_the_runtime_is_dropped() {
+    type Call = futures::future::BoxFuture<'static, Result<(), Error>>;
+
+    fn calls(endpoint: Endpoint) -> [Call; 3] {
+        let [sender, receiver, idle] = [endpoint.clone(), endpoint.clone(), endpoint];
+        let large = Bytes::from(vec![1; 2 * MIB]);
+        [
+            Box::pin(async move {
+                loop {
+                    sender.send(TAG, large.clone()).await?;
+                }
+            }),
+            Box::pin(async move {
+                loop {
+                    receiver.recv(TAG).await?;
+                }
+            }),
+            Box::pin(async move { idle.recv(Tag(8)).await.map(drop) }),
+        ]
+    }
+
+    for link in Link::ALL {
+        Runner::new().flavor(Flavor::NoRuntime).run(async {
+            for round in 0..count(30, 600) {
+                let mut builder = tokio::runtime::Builder::new_multi_thread();
+                let runtime = builder.worker_threads(4).enable_all().build().unwrap();
+                let ends = runtime.block_on(async {
+                    let (server, client) = (link.context(), link.context());
+                    let listener = server.listen(LOOPBACK).await.unwrap();
+                    tokio::try_join!(listener.accept(), client.connect(listener.local_addr()))
+                });
+                let calls = <[_; 2]>::from(ends.unwrap()).into_iter().flat_map(calls);
+                let dropper = std::thread::spawn(move || {
+                    std::thread::sleep(Duration::from_micros(100 * (round % 30)));
+                    drop(runtime);
+                });
+                for outcome in join_all(calls).await {
+                    assert_error(&outcome.unwrap_err(), ErrorKind::Shutdown, &["runtime"]);
+                }
+                dropper.join().unwrap();
+            }
+        });
+    }
+}
