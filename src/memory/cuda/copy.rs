@@ -24,7 +24,7 @@ const BLOCKS: usize = 8192;
 
 /// A GPU's stream and kernel.
 pub(super) struct Copier {
-    stream: sys::CUstream,
+    pub(super) stream: sys::CUstream,
     pub(super) kernel: Kernel,
     /// Pinned memory for the kernel's tables.
     tables: Arc<Arena>,
@@ -104,10 +104,12 @@ pub(in crate::memory) async unsafe fn copy(
         let copier = &gpu.copier;
         let _context = device.enter()?;
         // SAFETY: the caller's promise, and `Running` holds `keep` until the GPU has finished.
-        let (queued, end) =
-            unsafe { (copier.queue(&moves, kernel), Event::record(device, copier.stream)) };
-        let table = queued.as_ref().ok().cloned();
-        (queued, Running { end, keep: Arc::new((keep, table)) })
+        let queued = unsafe { copier.queue(&moves, kernel) };
+        let keep: Keep = Arc::new((keep, queued.as_ref().ok().cloned()));
+        // SAFETY: the stream is never destroyed, and the context is current.
+        let end =
+            unsafe { Event::record(device, copier.stream).or_wait(copier.stream, || keep.clone()) };
+        (queued, Running { end, keep })
     };
     running.end.fired().await.and(queued.map(drop))
 }

@@ -58,6 +58,8 @@ impl Event {
     /// `stream` is live, and the device's context is current.
     pub(super) unsafe fn record(device: Device, stream: sys::CUstream) -> Self {
         let created = result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        #[cfg(test)]
+        let created = super::tests::unless_refused(created);
         Self(created.doing("creating an event").and_then(|raw| {
             let handle = Arc::new(Handle { raw, device, owner: None });
             // SAFETY: both handles are live.
@@ -65,6 +67,24 @@ impl Event {
                 .doing("marking the buffer's stream, which must be in the GPU's primary context")?;
             Ok(handle)
         }))
+    }
+
+    /// If this failed to mark the work on `stream`, nothing will tell when that ends. So this blocks
+    /// until it has, or else keeps its `memory` for good.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is live, and its context is current.
+    pub(super) unsafe fn or_wait(
+        self,
+        stream: sys::CUstream,
+        memory: impl FnOnce() -> Keep,
+    ) -> Self {
+        // SAFETY: the caller's promise.
+        if self.0.is_err() && unsafe { result::stream::synchronize(stream) }.is_err() {
+            std::mem::forget(memory());
+        }
+        self
     }
 
     /// # Safety

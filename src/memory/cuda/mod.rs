@@ -4,6 +4,8 @@ mod copy;
 mod driver;
 mod event;
 mod kernel;
+#[cfg(test)]
+mod tests;
 mod views;
 mod watcher;
 

@@ -129,10 +129,13 @@ impl<T> Drop for Access<'_, T> {
         let stream = slice.stream().clone();
         // This also makes `stream` wait for any other stream on which cudarc saw a view used.
         slice.leak();
-        // SAFETY: the stream is live.
-        let end = unsafe { Event::mark(self.frame.memory.device, stream.cu_stream().cast()) };
+        let (memory, raw) = (&self.frame.memory, stream.cu_stream());
+        // SAFETY: the stream is live, and `new` made its context current.
+        let end = unsafe {
+            Event::mark(memory.device, raw.cast()).map(|end| end.or_wait(raw, || memory.clone()))
+        };
         if let Some(end) = end {
-            self.frame.memory.work.lock().push(Work { end, writes: self.writes });
+            memory.work.lock().push(Work { end, writes: self.writes });
         }
     }
 }
