@@ -109,6 +109,10 @@ impl ContextBuilder {
         shared_pool(options: PoolOptions) => config.shared_pool;
         /// How many bytes one peer may hold on loan; past that, sends copy. 4 GiB by default.
         max_lent(bytes: usize) => config.max_lent;
+        /// How much staging memory may be in use, on each GPU and on the host, before sends to Rust
+        /// peers make do with less. They neither wait nor fail: device data goes by way of the host,
+        /// and if that is full too, a send stages 256 KiB at a time. 2 GiB by default.
+        max_staging(bytes: usize) => config.max_staging;
         /// The largest header. 64 MiB by default, and at most 1 GiB.
         max_header_size(bytes: usize) => config.limits.header_size;
         /// How deeply a header may nest when it is decoded. 128 by default, and at most 1,024.

@@ -10,7 +10,7 @@ use crate::connection::{Config, Resources, dial, resolve};
 use crate::progress::shutdown;
 use crate::{
     ContextBuilder, DevicePool, Endpoint, EndpointStats, Foreign, HostPool, Listener, Result,
-    Scope, Setting, ToAddress, error, ucp,
+    Scope, Setting, StagingStats, ToAddress, error, ucp,
 };
 
 /// UCX, set up for this process. Most programs need one; clones name the same.
@@ -106,6 +106,11 @@ impl Context {
     /// The counters of all the connections that this context has had, added up.
     pub fn stats(&self) -> EndpointStats {
         self.resources.census().stats()
+    }
+
+    /// The staging memory of all its connections, which no pool's figures include.
+    pub fn staging_stats(&self) -> StagingStats {
+        self.resources.staging().stats()
     }
 
     /// Waits until every connection has ended and let go of UCX, so that the process can exit.

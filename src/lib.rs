@@ -87,7 +87,7 @@ pub use memory::cuda_device_count;
 pub use memory::{
     DeviceBuffer, DeviceFrame, DevicePool, Foreign, Frame, HostBuffer, HostPool, IntoFrame, Lease,
     Message, PagedFrame, Pages, PoolOptions, PoolStats, RecvBuffer, SendBuffer, Size, Slice,
-    parse_size,
+    StagingStats, parse_size,
 };
 pub use protocol::{FrameInfo, MemoryKind};
 pub use transfer::{Transport, Transports};

@@ -54,7 +54,7 @@ impl Resources {
             local: shares
                 .then(|| LocalWorkers::new(&config, &settings, &runtime, &poller).ok())
                 .flatten(),
-            staging: Arc::default(),
+            staging: Arc::new(Staging::new(config.max_staging)),
             warned_of_staging: Once::new(),
             config,
             runtime,
@@ -98,7 +98,7 @@ impl Resources {
         &self.lender
     }
 
-    pub(super) fn staging(&self) -> &Arc<Staging> {
+    pub(crate) fn staging(&self) -> &Arc<Staging> {
         &self.staging
     }
 

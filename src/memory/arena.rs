@@ -11,7 +11,7 @@ use super::options::Bounds;
 use super::region::Span;
 use super::{Keep, Region};
 use crate::protocol::FileId;
-use crate::{Result, error};
+use crate::{Error, Result, error};
 
 /// Blocks are aligned as `cuMemAlloc` aligns.
 const GRANULE: usize = 256;
@@ -83,11 +83,18 @@ impl Arena {
     }
 
     pub(super) fn alloc(self: &Arc<Self>, len: usize) -> Result<Block> {
+        self.alloc_within(len, self.bounds.max)
+    }
+
+    /// Fails if more than `max` bytes would be in use, or the pool would have to grow past that.
+    #[inline]
+    pub(super) fn alloc_within(self: &Arc<Self>, len: usize, max: usize) -> Result<Block> {
         let size = len.max(1).checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
         let mut state = self.state.lock();
-        let span = match state.recent.take_if(|(_, recent)| *recent == size) {
+        let allowed = size <= max.saturating_sub(state.stats.used);
+        let span = match state.recent.take_if(|(_, recent)| allowed && *recent == size) {
             Some((span, _)) => Span { len, ..span },
-            None => Span { len, ..self.carve_or_wait(&mut state, size)? },
+            None => Span { len, ..self.carve_or_wait(&mut state, size, max)? },
         };
         state.stats.used += size;
         state.stats.peak_used = state.stats.peak_used.max(state.stats.used);
@@ -96,26 +103,34 @@ impl Arena {
     }
 
     /// Fails only if the memory that is on its way back does not make room.
-    fn carve_or_wait(&self, state: &mut MutexGuard<'_, State>, size: usize) -> Result<Span> {
+    fn carve_or_wait(
+        &self,
+        state: &mut MutexGuard<'_, State>,
+        size: usize,
+        max: usize,
+    ) -> Result<Span> {
         let mut deadline = None;
         loop {
-            let carved = self.carve(state, size);
+            let carved = self.carve(state, size, max);
             if carved.is_ok() || state.returning == 0 {
                 return carved;
             }
             let deadline = *deadline.get_or_insert_with(|| Instant::now() + RETURN_WAIT);
             if self.returned.wait_until(state, deadline).timed_out() {
-                return self.carve(state, size);
+                return self.carve(state, size, max);
             }
         }
     }
 
     /// Takes the smallest free range that fits.
-    fn carve(&self, state: &mut State, size: usize) -> Result<Span> {
+    fn carve(&self, state: &mut State, size: usize, max: usize) -> Result<Span> {
+        if size > max.saturating_sub(state.stats.used) {
+            return Err(self.full(state, size, max));
+        }
         state.free_recent();
         let address = match state.by_size.range((size, 0)..).next() {
             Some(&(_, address)) => address,
-            None => self.grow(state, size)?,
+            None => self.grow(state, size, max)?,
         };
         let found = state.take_free(address);
         if found > size {
@@ -125,24 +140,17 @@ impl Arena {
     }
 
     /// Adds a slab of at least `size` bytes, and returns its address.
-    fn grow(&self, state: &mut State, size: usize) -> Result<usize> {
+    fn grow(&self, state: &mut State, size: usize, max: usize) -> Result<usize> {
         let step = state.stats.reserved.min(LARGEST_STEP);
         // Unused slabs are all too small. Device slabs stay while there is room, because a peer's
         // mapping would keep them alive anyway.
         let on_host = state.slabs.values().all(|slab| slab.span.device.is_none());
-        if on_host || size > self.bounds.max - state.stats.reserved {
+        if on_host || size > max.saturating_sub(state.stats.reserved) {
             state.release_down_to(0);
         }
-        let room = (self.bounds.max - state.stats.reserved) / GRANULE * GRANULE;
+        let room = max.saturating_sub(state.stats.reserved) / GRANULE * GRANULE;
         if size > room {
-            return Err(error!(
-                OutOfMemory,
-                "the {} has no room for {size} bytes: {} of its max_size of {} are in use; drop some \
-                 buffers or raise max_size",
-                self.name,
-                state.stats.used,
-                self.bounds.max
-            ));
+            return Err(self.full(state, size, max));
         }
         let roomy = size.max(step).checked_next_multiple_of(SLAB_STEP).unwrap_or(size).min(room);
         let slab = (self.source)(roomy).or_else(|_| {
@@ -150,6 +158,16 @@ impl Arena {
             (self.source)(size)
         })?;
         Ok(state.add(slab))
+    }
+
+    fn full(&self, state: &State, size: usize, max: usize) -> Error {
+        error!(
+            OutOfMemory,
+            "the {} has no room for {size} bytes: {} of its max_size of {max} are in use; drop some \
+             buffers or raise max_size",
+            self.name,
+            state.stats.used
+        )
     }
 
     /// Notes that `bytes`, which lie in this pool, are about to be dropped.

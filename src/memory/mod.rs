@@ -36,6 +36,7 @@ pub use lease::Lease;
 pub use message::Message;
 pub use options::{PoolOptions, Size, parse_size};
 pub use paged::PagedFrame;
+pub use staging::StagingStats;
 pub use subset::{Pages, Slice};
 
 pub(crate) use arena::{Arena, Returning};

@@ -4,11 +4,12 @@ use tracing::Instrument;
 
 use super::chunks::Chunks;
 use super::direct::DirectCopy;
+use super::plan;
 use super::route::{Carrier, Direction, Moved};
-use crate::Result;
 use crate::memory::Layout;
 use crate::protocol::MemoryKind;
 use crate::protocol::descriptor::Bulk;
+use crate::{ErrorKind, Result};
 
 /// A transfer that has all the memory that it will need, so that only the connection can fail it.
 pub(crate) struct Transfer {
@@ -33,6 +34,28 @@ impl Transfer {
         let direct = DirectCopy::new(carrier, direction, bulk, layouts)?;
         let chunks = Chunks::new(carrier.route(), direction, tag, segments, bulk)?;
         Ok(Self { direction, tag, direct, chunks })
+    }
+
+    /// A send to a Rust peer, in the best way for which there is staging memory, and that way.
+    pub(crate) fn fitting(
+        carrier: &dyn Carrier,
+        tag: u64,
+        segments: impl Fn() -> Vec<(Layout, MemoryKind)>,
+        best: Bulk,
+    ) -> Result<(Bulk, Self)> {
+        let mut bulk = best;
+        let transfer = loop {
+            match Self::new(carrier, Direction::Send, tag, segments(), Some(bulk)) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+                    bulk = plan::leaner(bulk).ok_or(error)?
+                }
+                outcome => break outcome?,
+            }
+        };
+        if bulk != best {
+            carrier.route().staging.note_slowed_send();
+        }
+        Ok((bulk, transfer))
     }
 
     /// Moves everything, in a job. The session has already counted it as sending or receiving.

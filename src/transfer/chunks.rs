@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::plan::{self, CHUNKS_IN_FLIGHT, Capabilities, ChunkPath, REQUESTS_IN_FLIGHT};
 use super::route::{Carrier, Direction, Route};
 use crate::Result;
-use crate::memory::{Layout, Region, Stage};
+use crate::memory::{Layout, Region, Stage, Staging};
 use crate::protocol::descriptor::Bulk;
 use crate::protocol::{Malformed, MemoryKind};
 use crate::ucp::{Request, Status};
@@ -65,10 +65,12 @@ impl Chunks {
                 }
             }
         }
+        let capped = direction == Direction::Send && bulk.and_then(plan::leaner).is_some();
+        let alloc = if capped { Staging::alloc_within_cap } else { Staging::alloc };
         let mut spare = Vec::new();
         for (stage, count, longest) in needs {
             for _ in 0..count.min(plan::staged_chunks(stage, longest)) {
-                spare.push((stage, route.staging.alloc(stage, longest)?));
+                spare.push((stage, alloc(&route.staging, stage, longest)?));
             }
         }
         let len = segments.iter().fold(0usize, |sum, one| sum.saturating_add(one.layout.len()));

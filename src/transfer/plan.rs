@@ -28,6 +28,8 @@ const DEVICE_CHUNK: u8 = 28;
 const UNSTAGED_DEVICE_CHUNK: u8 = 29;
 /// Only as many device chunks are staged as fit in this, or one.
 const DEVICE_STAGING: usize = 512 * MIB;
+/// As a power of two, for a send that finds no room to stage. No smaller chunk can be announced.
+const LEANEST_CHUNK: u8 = 16;
 /// How many whole chunks are in flight, and how many requests if they are smaller.
 pub(super) const CHUNKS_IN_FLIGHT: usize = 4;
 pub(super) const REQUESTS_IN_FLIGHT: usize = 64;
@@ -250,6 +252,16 @@ pub(crate) fn bulk(
         }
     }
     bulk
+}
+
+/// The next best way to send bulk data that has found no room to stage: device data by way of the
+/// host, and then in small chunks. `None` for that last way, to which the cap does not apply.
+pub(super) fn leaner(bulk: Bulk) -> Option<Bulk> {
+    match bulk {
+        Bulk { staged: false, .. } => Some(Bulk { staged: true, ..bulk }),
+        Bulk { host_chunk: LEANEST_CHUNK, .. } => None,
+        _ => Some(Bulk { host_chunk: LEANEST_CHUNK, ..bulk }),
+    }
 }
 
 /// The sixteenths at which both sides finish together. Reading scattered pieces is slow, as the kernel

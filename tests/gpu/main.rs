@@ -21,6 +21,7 @@ mod gpu {
     mod placement;
     mod pools;
     mod smoke;
+    mod staging;
     mod streams;
     mod threads;
 }

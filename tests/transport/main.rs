@@ -23,6 +23,7 @@ mod pools;
 mod runtimes;
 mod settings;
 mod smoke;
+mod staging;
 mod tags;
 
 use std::pin::pin;

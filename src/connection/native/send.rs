@@ -28,7 +28,7 @@ use crate::protocol::record::{Record, TAGS};
 use crate::protocol::{MemoryKind, credit};
 use crate::same_host::{Loan, Room};
 use crate::transfer::plan::{self, Eager};
-use crate::transfer::{Carrier, Direction, Transfer};
+use crate::transfer::{Carrier, Transfer};
 use crate::ucp::Worker;
 use crate::{BufferError, Result};
 
@@ -327,9 +327,9 @@ impl Sender {
             separate: !self.link.resources().config().packing,
             ..plan::bulk(&route.link, &segments, shape)
         };
-        let memory = segments.iter().map(|segment| (lay_out(segment), segment.kind)).collect();
+        let memory = || segments.iter().map(|segment| (lay_out(segment), segment.kind)).collect();
         let tag = descriptor::bulk_tag(route.their_id, bulk.transfer);
-        let transfer = Transfer::new(&*self.link, Direction::Send, tag, memory, Some(bulk))?;
+        let (bulk, transfer) = Transfer::fitting(&*self.link, tag, memory, bulk)?;
         Ok((bulk, Box::new(transfer)))
     }
 
