@@ -15,6 +15,7 @@ mod descriptors;
 mod devices;
 mod ending;
 mod host;
+mod in_flight;
 mod inbox;
 mod landing;
 mod link;

@@ -1,13 +1,13 @@
 //! The life of a connection's UCX endpoints: watching for their failure, timing the close, and
 //! tearing down.
 
-use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
 use super::census::Busy;
+use super::in_flight::{InFlight, Notice};
 use super::link::{AnyLink, Link, PeerSession};
 use super::network::Assignment;
 use super::workers::LocalWorker;
@@ -16,17 +16,9 @@ use crate::progress::Endpoint;
 use crate::protocol::descriptor::bulk_tag;
 use crate::same_host::{Ledger, Lender};
 use crate::transfer::Carrier;
-use crate::ucp::Exposed;
 
 /// How long UCX gets to close an endpoint, or a peer to acknowledge our last record.
 pub(super) const TEARDOWN_STEP: Duration = Duration::from_secs(1);
-/// How long a GPU copy that a peer has already queued may take.
-const COPY_GRACE: Duration = Duration::from_secs(1);
-
-/// Device memory that was in flight when a connection ended. With CUDA IPC the peer copies by itself,
-/// whatever becomes of our requests. So it is held until the peer has closed its end, and is leaked
-/// if the teardown does not get that far.
-pub(super) type InFlight = ManuallyDrop<Vec<Exposed>>;
 
 pub(crate) struct Endpoints {
     /// Carries the data, if the peer is on this host.
@@ -73,16 +65,25 @@ impl Endpoints {
         tracing::debug!(peer = %link.route().peer_addr, "{reason}");
     }
 
-    pub(super) async fn tear_down<S: PeerSession>(self, link: &Link<S>, in_flight: InFlight) {
+    pub(super) async fn tear_down<S: PeerSession>(
+        self,
+        link: &Link<S>,
+        in_flight: InFlight,
+        notice: Option<Notice>,
+    ) {
         let closed = self.data().close();
-        if let Some((endpoint, worker)) = self.local {
-            drop((endpoint, self.control));
+        let (stopped, notice) = if let Some((endpoint, worker)) = self.local {
+            drop(endpoint);
+            // Without a notice to exchange, this hangs up.
+            let notice = notice.zip(Some(self.control));
             // Destroying the worker frees even the requests that UCX would never end.
             worker.destroy().await;
+            (true, notice)
         } else {
-            let _ = timeout(TEARDOWN_STEP, closed).await;
+            let stopped = timeout(TEARDOWN_STEP, closed).await.is_ok();
             drop(self.control);
-        }
+            (stopped, None)
+        };
         if let Some(ledger) = &link.route().ledger {
             let lender = link.resources().lender();
             lender.close_ledger(ledger);
@@ -96,11 +97,16 @@ impl Endpoints {
             }
             session.ending().note_torn_down(io.later);
         });
-        drop(self.busy);
-        if !in_flight.is_empty() {
-            sleep(COPY_GRACE).await;
+        if !stopped || !in_flight.our_copies_ended().await {
+            return in_flight.withhold(link.route());
         }
-        drop(ManuallyDrop::into_inner(in_flight));
+        let mut vouched = false;
+        if let Some((notice, control)) = notice {
+            notice.send(&control).await;
+            vouched = !in_flight.is_empty() && notice.arrives(&control).await;
+        }
+        in_flight.release(link.route(), vouched);
+        drop(self.busy);
     }
 }
 

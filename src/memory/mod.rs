@@ -42,7 +42,7 @@ pub use subset::{Pages, Slice};
 pub(crate) use arena::{Arena, Returning};
 pub(crate) use buffer::Location;
 pub(crate) use cuda::Device;
-pub(crate) use cuda::bind_thread;
+pub(crate) use cuda::{bind_thread, finish_gpu_work};
 pub(crate) use host::{HOST_ALIGN, Reclaim, aligned_buffer, aligned_copy};
 pub(crate) use layout::{IoVec, Layout};
 pub(crate) use message::{DEFAULT_DEPTH, Frames, collect_small};

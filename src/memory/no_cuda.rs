@@ -13,6 +13,10 @@ fn unsupported<T>() -> Result<T> {
 
 pub(crate) fn bind_thread() {}
 
+pub(crate) fn finish_gpu_work() -> bool {
+    true
+}
+
 pub(super) fn drop_finished() {}
 
 pub(super) async unsafe fn copy(_: Vec<Move>, _: bool, _: Keep) -> Result<()> {

@@ -28,6 +28,11 @@ impl Borrower {
         Ok(Self { lender, counters: Arc::new(Counters::open(lender, ledger)?), slabs: Vec::new() })
     }
 
+    /// The lender's.
+    pub(crate) fn process(&self) -> u32 {
+        self.lender
+    }
+
     /// The lender's process and ledger.
     pub(super) fn lender(&self) -> (u32, Arc<Counters>) {
         (self.lender, self.counters.clone())

@@ -19,6 +19,8 @@ pub(crate) struct Route {
     /// Each side's id for the connection. A Python peer's is zero.
     pub(crate) our_id: u32,
     pub(crate) their_id: u32,
+    /// The peer's process id, if it is known and means the same here.
+    pub(crate) peer_process: Option<u32>,
     /// Set if the peer can map our shared pool.
     pub(crate) ledger: Option<Arc<Ledger>>,
     pub(crate) staging: Arc<Staging>,

@@ -17,6 +17,7 @@ mod gpu {
     mod failures;
     mod foreign;
     mod full_card;
+    mod in_flight;
     mod pages;
     mod placement;
     mod pools;

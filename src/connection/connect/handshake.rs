@@ -23,6 +23,7 @@ use crate::connection::teardown::Endpoints;
 use crate::connection::workers::LocalWorker;
 use crate::progress::Endpoint;
 use crate::protocol::hello::{self, Hello};
+use crate::same_host::Borrower;
 use crate::transfer::plan::Capabilities;
 use crate::transfer::{Route, Transports};
 use crate::ucp::{self, Lane, UcxSocket};
@@ -196,6 +197,7 @@ impl Handshake {
         (route.their_id, route.ledger) = (greeted.tag as u32, ledger);
         route.link.version = peer.newest_version.min(hello::NEWEST_VERSION);
         route.link.direct = remote.is_some();
+        route.peer_process = borrower.as_ref().map(Borrower::process);
         let terms = Terms {
             listened: self.diagnosis.listened(),
             their_limits: peer.limits,
@@ -253,6 +255,7 @@ impl Handshake {
             link: Capabilities { transport, version: 0, reaches_device, direct: false },
             our_id: self.id,
             their_id: 0,
+            peer_process: None,
             ledger: None,
             staging: self.resources.staging().clone(),
         }

@@ -2,19 +2,23 @@
 
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use tokio::time::timeout;
 
 use super::session::Session;
+use crate::connection::in_flight::{InFlight, Notice};
 use crate::connection::landing;
 use crate::connection::link::{Link, PeerSession};
-use crate::connection::teardown::{Endpoints, InFlight, TEARDOWN_STEP};
+use crate::connection::teardown::{Endpoints, TEARDOWN_STEP};
 use crate::progress::Endpoint;
+use crate::transfer::Carrier;
 use crate::ucp::Worker;
 
 pub(crate) async fn supervise(link: Arc<Link<Session>>, endpoints: Endpoints) {
     endpoints.supervise(&link, serve(&link, endpoints.data())).await;
-    let in_flight = stop_device_copies(&link, endpoints.control()).await;
-    endpoints.tear_down(&link, in_flight).await;
+    let notice = Notice::expect(link.route(), endpoints.control(), &link.closed().await);
+    let in_flight = stop_device_copies(&link, endpoints.control(), notice.as_ref()).await;
+    endpoints.tear_down(&link, in_flight, notice).await;
 }
 
 /// Declines what nobody wants, until the connection has ended.
@@ -29,22 +33,32 @@ async fn serve(link: &Arc<Link<Session>>, data: &Endpoint) {
     }
 }
 
-/// If the peer may be copying to or from device memory, tells it to stop, and waits until it has.
-async fn stop_device_copies(link: &Link<Session>, control: &Endpoint) -> InFlight {
+/// If the peer may be copying to or from device memory, tells it to stop, and waits until it has
+/// failed its requests. Copies that it has queued may still run.
+async fn stop_device_copies(
+    link: &Link<Session>,
+    control: &Endpoint,
+    notice: Option<&Notice>,
+) -> InFlight {
     let peer_is_there = control.failure().is_none();
     let (in_flight, told) = link.session().with(|session, io| {
-        let Some(worker) = &mut io.worker else { return Default::default() };
-        let in_flight = InFlight::new(worker.take_exposed(Some(link.endpoint())));
+        let Some(worker) = &mut io.worker else { return (InFlight::new(Vec::new(), true), false) };
+        let in_flight = InFlight::new(worker.take_exposed(Some(link.endpoint())), true);
         let tell = !in_flight.is_empty() && peer_is_there && !session.life().has_peer_aborted();
         if tell {
             worker.abandon(link.endpoint());
+        }
+        // A notice puts off the hang-up, by which the peer would otherwise learn of the end.
+        if tell || (notice.is_some() && peer_is_there) {
             session.life().send_abort();
         }
         (in_flight, tell)
     });
     if told {
+        let noticed = OptionFuture::from(notice.map(|notice| notice.arrives(control)));
         tokio::select! {
             _ = control.failed() => {}
+            Some(true) = noticed => {}
             () = link.watch(|session| session.life().has_peer_aborted().then_some(())) => {}
         }
     }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::session::Session;
+use crate::connection::in_flight::InFlight;
 use crate::connection::link::{AnyLink, Link, PeerSession};
-use crate::connection::teardown::{Endpoints, InFlight};
+use crate::connection::teardown::Endpoints;
 use crate::progress::{Endpoint, HeldHangUp};
 use crate::protocol::python::dask_prelude;
 use crate::transfer::{Carrier, Direction, Transport};
@@ -24,7 +25,7 @@ pub(crate) fn supervise(
             never = HeldHangUp::expire(held) => match never {},
         }
         let in_flight = device_memory_in_flight(&link, endpoints.control());
-        endpoints.tear_down(&link, in_flight).await;
+        endpoints.tear_down(&link, in_flight, None).await;
     }
 }
 
@@ -57,12 +58,11 @@ async fn serve(link: &Link<Session>, data: &Endpoint, plain_tag: u64) {
 
 fn device_memory_in_flight(link: &Link<Session>, control: &Endpoint) -> InFlight {
     let mut in_flight = link.session().with(|_, io| {
-        let worker = io.worker.as_mut();
-        InFlight::new(worker.map_or_else(Vec::new, |ucx| ucx.take_exposed(Some(link.endpoint()))))
+        io.worker.as_mut().map_or_else(Vec::new, |ucx| ucx.take_exposed(Some(link.endpoint())))
     });
     if control.failure().is_none() && link.route().link.reaches_device {
         // The peer cannot be asked to stop, and may write whenever it next runs.
         in_flight.extract_if(.., |memory| memory.is_writable()).for_each(std::mem::forget);
     }
-    in_flight
+    InFlight::new(in_flight, false)
 }

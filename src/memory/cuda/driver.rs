@@ -13,6 +13,9 @@ use crate::memory::arena::Slab;
 use crate::memory::region::Span;
 use crate::{Result, error};
 
+/// A slot for each GPU, filled when it is opened.
+static GPUS: LazyLock<Result<Vec<OnceLock<&'static Gpu>>>> =
+    LazyLock::new(|| Ok(vec![OnceLock::new(); cuda_device_count()?]));
 /// The first GPU that was opened.
 static FIRST: OnceLock<&'static Gpu> = OnceLock::new();
 
@@ -51,6 +54,15 @@ pub(crate) fn bind_thread() {
     }
 }
 
+/// Blocks until every open GPU has finished all that this process has queued on it, on UCX's streams
+/// too. False if CUDA cannot say that it has.
+pub(crate) fn finish_gpu_work() -> bool {
+    let mut open = GPUS.iter().flatten().filter_map(OnceLock::get);
+    open.all(|gpu| {
+        Entered::push(gpu.context).is_ok_and(|_context| result::ctx::synchronize().is_ok())
+    })
+}
+
 /// What the process keeps, for good, of a GPU that it has used.
 pub(super) struct Gpu {
     handle: sys::CUdevice,
@@ -80,10 +92,6 @@ impl Device {
     }
 
     fn slot(self) -> Result<&'static OnceLock<&'static Gpu>> {
-        type Slots = Vec<OnceLock<&'static Gpu>>;
-        static GPUS: LazyLock<Result<Slots>> =
-            LazyLock::new(|| Ok(vec![OnceLock::new(); cuda_device_count()?]));
-
         let gpus = GPUS.as_ref().map_err(Clone::clone)?;
         gpus.get(self.0).ok_or_else(|| {
             let (ordinal, count) = (self.0, gpus.len());

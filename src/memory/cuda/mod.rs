@@ -11,6 +11,6 @@ mod watcher;
 
 pub(super) use copy::copy;
 pub use driver::cuda_device_count;
-pub(crate) use driver::{Device, bind_thread};
+pub(crate) use driver::{Device, bind_thread, finish_gpu_work};
 pub(super) use event::Event;
 pub(super) use watcher::drop_finished;
