@@ -73,6 +73,8 @@ pub struct Work {
     pub timer: bool,
     /// How many more connections stay open, unused.
     pub idle_connections: usize,
+    /// How many more files each process keeps open.
+    pub idle_files: usize,
     /// How many processes the leader talks to.
     pub followers: usize,
     /// The time from one timed operation to the next, or for a trickle the period.
@@ -95,6 +97,7 @@ impl Work {
             touch: false,
             timer: false,
             idle_connections: 0,
+            idle_files: 0,
             followers: 1,
             pause: Duration::ZERO,
             bulk: 0,
@@ -119,7 +122,7 @@ impl Work {
             Pattern::Idle | Pattern::FanIn | Pattern::FanOut => 1,
             Pattern::Echo | Pattern::Message | Pattern::Pages => 2,
             Pattern::AllToAll | Pattern::Blocks => 1,
-            Pattern::Trickle | Pattern::RoundTrip | Pattern::Connect => 1,
+            Pattern::Trickle | Pattern::RoundTrip | Pattern::Connect | Pattern::Pile(_) => 1,
         }
     }
 
@@ -181,6 +184,20 @@ pub enum Pattern {
     AllToAll,
     /// Every follower asks the leader for scattered blocks, and waits for them.
     Blocks,
+    /// Many of something come to exist at once, and are timed together.
+    Pile(Pile),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Pile {
+    /// Probes wait, each for a tag of its own, and then the tags come.
+    Probes,
+    /// Buffers are allocated and lent, and the borrower keeps them all.
+    Loans,
+    /// Receives wait for one tag, and are cancelled, the oldest first.
+    CancelledReceives,
+    /// Connections are made, one after another, and stay open.
+    Connections,
 }
 
 impl Pattern {
@@ -196,7 +213,12 @@ impl Pattern {
     pub fn is_uneven(self) -> bool {
         matches!(
             self,
-            Self::Trickle | Self::RoundTrip | Self::Connect | Self::AllToAll | Self::Blocks
+            Self::Trickle
+                | Self::RoundTrip
+                | Self::Connect
+                | Self::AllToAll
+                | Self::Blocks
+                | Self::Pile(_)
         )
     }
 }

@@ -1,6 +1,7 @@
 //! The rows of the comparison: who does what, and the targets that we hold ourselves to.
 
 mod gpu;
+mod growth;
 mod host;
 mod latency;
 mod programs;
@@ -21,6 +22,7 @@ pub fn rows() -> Vec<Row> {
         host::costs(),
         host::loans(),
         latency::rows(),
+        growth::rows(),
         programs::all_to_all(),
         programs::blocks(),
         programs::trickle(),

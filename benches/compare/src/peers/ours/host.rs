@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use ucx_comm::Frame;
 
-use super::{Side, TAG, latency};
+use super::{Side, TAG, latency, piles};
 use crate::job::{Memory, Metric, Pattern, Work};
 use crate::payload::{self, Stamp};
 use crate::peers::{byte_stream, paced};
@@ -45,6 +45,7 @@ pub async fn run(side: &mut Side, work: &Work) -> Result<()> {
         (Pattern::RoundTrip, _) if work.bulk > 0 => latency::beside_bulk(side, work).await,
         (Pattern::RoundTrip, _) => paced::round_trips(&mut side.member, work, &side.endpoint).await,
         (Pattern::Connect, _) => latency::connect(side, work).await,
+        (Pattern::Pile(pile), _) => piles::run(side, work, pile).await,
         (Pattern::AllToAll | Pattern::Blocks, _) => bail!("this work needs another kind of team"),
         (Pattern::Pages, _) => bail!("pages are measured on the GPU only"),
     }

@@ -4,11 +4,13 @@ mod device;
 mod host;
 mod latency;
 pub mod mesh;
+mod piles;
 pub mod store;
 
+use std::fs::File;
 use std::net::SocketAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use serde::{Deserialize, Serialize};
 use ucx_comm::{Context, Endpoint, Error, Frame, Listener, Message, RecvBuffer, SendBuffer, Tag};
 
@@ -38,6 +40,8 @@ pub async fn serve(mut member: Member) -> Result<()> {
     let mut idle = Vec::new();
     while let Some(work) = side.member.next_work().await? {
         idle.extend(side.door.open(&side.context, work.idle_connections).await?);
+        let files = (0..work.idle_files).map(|_| File::open("/dev/null"));
+        let _files: Vec<_> = files.collect::<Result<_, _>>().context("raise `ulimit -Hn`")?;
         let lent = side.endpoint.stats().lent_bytes;
         match &gpu {
             Some(gpu) => device::run(&mut side, &work, gpu).await?,
