@@ -35,6 +35,14 @@ async def empty_frames(peer):
     return comm
 
 
+async def one_echo(peer):
+    comm = await peer.comm(deserialize=False)
+    await comm.write(raw([peer.pattern(1, 100_000)]))
+    (frame,) = (await comm.read()).frames
+    peer.check(frame, 1, 100_000)
+    return comm
+
+
 async def two_large_messages(peer):
     comm = await peer.comm()
     for seed in [0, 10]:
