@@ -16,6 +16,7 @@ mod devices;
 mod discard;
 mod ending;
 mod host;
+mod in_flight;
 mod inbox;
 mod landing;
 mod link;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::buffer::{Readable, Writable};
 use super::region::PageList;
-use super::{IntoFrame, Location, RecvBuffer, SendBuffer};
+use super::{Frame, IntoFrame, Lease, Location, PagedFrame, RecvBuffer, SendBuffer};
 use crate::{BufferError, Result, error};
 
 /// A byte range of a buffer, to send from or receive into.
@@ -36,7 +36,8 @@ impl<B: SendBuffer> Slice<B> {
     }
 
     fn narrow(&self, location: Location) -> Location {
-        Location { span: location.span.slice(self.range.clone()), ..location }
+        let span = location.span.slice(self.range.clone());
+        location.narrow(span, None)
     }
 }
 
@@ -79,6 +80,9 @@ impl<B: SendBuffer> IntoFrame for Slice<B> {}
 /// The two sides' lists need only have the same total; either side may be a plain buffer instead.
 /// On a GPU, one kernel gathers the pages and one scatters them. A receive is refused if its pages
 /// overlap or if their total is not the payload's size, and the payload stays queued.
+///
+/// As a frame of a [`Message`](super::Message), it arrives contiguous, unless the receiver
+/// [places](crate::Incoming::place_into) it into pages.
 #[derive(Clone, Debug)]
 pub struct Pages<B> {
     buffer: B,
@@ -103,6 +107,11 @@ impl<B: SendBuffer> Pages<B> {
     pub fn into_inner(self) -> B {
         self.buffer
     }
+
+    fn narrow(&self, location: Location) -> Location {
+        let span = location.span;
+        location.narrow(span, Some(self.pages.clone()))
+    }
 }
 
 impl<B: SendBuffer> Readable for Pages<B> {
@@ -111,19 +120,28 @@ impl<B: SendBuffer> Readable for Pages<B> {
     }
 
     fn location(&mut self) -> Location {
-        Location { pages: Some(self.pages.clone()), ..self.buffer.location() }
+        let whole = self.buffer.location();
+        self.narrow(whole)
     }
 }
 
 impl<B: RecvBuffer> Writable for Pages<B> {
     fn location_mut(&mut self) -> Result<Location> {
         check_disjoint(&self.pages)?;
-        Ok(Location { pages: Some(self.pages.clone()), ..self.buffer.location_mut()? })
+        let whole = self.buffer.location_mut()?;
+        Ok(self.narrow(whole))
     }
 }
 
 impl<B: SendBuffer> SendBuffer for Pages<B> {}
 impl<B: RecvBuffer> RecvBuffer for Pages<B> {}
+
+impl<B: SendBuffer> IntoFrame for Pages<B> {
+    fn into_frame(mut self) -> Frame {
+        let location = self.location();
+        PagedFrame::freeze(Lease::new(self, location).1)
+    }
+}
 
 fn contiguous_len(buffer: &impl Readable) -> Result<usize> {
     buffer.byte_len().ok_or_else(|| {

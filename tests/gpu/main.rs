@@ -17,10 +17,12 @@ mod gpu {
     mod failures;
     mod foreign;
     mod full_card;
+    mod in_flight;
     mod pages;
     mod placement;
     mod pools;
     mod smoke;
+    mod staging;
     mod streams;
     mod threads;
 }

@@ -25,6 +25,7 @@ mod pools;
 mod runtimes;
 mod settings;
 mod smoke;
+mod staging;
 mod strict;
 mod tag_order;
 mod tags;

@@ -29,7 +29,7 @@ use crate::protocol::record::Record;
 use crate::protocol::{MemoryKind, credit};
 use crate::same_host::{Loan, Room};
 use crate::transfer::plan::{self, Eager};
-use crate::transfer::{ByKind, Carrier, Direction, Transfer};
+use crate::transfer::{ByKind, Carrier, Transfer};
 use crate::ucp::Worker;
 use crate::{BufferError, Result};
 
@@ -216,6 +216,8 @@ impl Sender {
             let shape = |index: usize| frames[index].shape();
             self.send_planned(planned, loans, shape, |segment| message.layout(segment)).await
         } else {
+            let contiguous = message.contiguous();
+            let frames = contiguous.frames();
             Box::pin(self.send_eagerly(to, header, frames.iter().filter_map(host_bytes), eagerly))
                 .await
         };
@@ -331,16 +333,10 @@ impl Sender {
             separate: !self.link.resources().config().packing,
             ..plan::bulk(&route.link, &segments, shape)
         };
-        let memory = segments.iter().map(|segment| (lay_out(segment), segment.kind)).collect();
+        let memory = || segments.iter().map(|segment| (lay_out(segment), segment.kind)).collect();
         let tag = descriptor::bulk_tag(route.their_id, bulk.transfer);
-        let transfer = Transfer::new(
-            &*self.link,
-            Direction::Send,
-            tag,
-            memory,
-            Some(bulk),
-            ByKind::of(totals),
-        )?;
+        let (bulk, transfer) =
+            Transfer::fitting(&*self.link, tag, memory, bulk, ByKind::of(totals))?;
         Ok((bulk, Box::new(transfer)))
     }
 
