@@ -5,7 +5,7 @@ use ucx_comm::{Channel, Context, Endpoint, Error, ErrorKind, Message, Result};
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let context = Context::new()?;
+    let context = Context::builder().strict_channels(true).build()?;
     let listener = context.listen("127.0.0.1:0").await?;
     let (client, server) =
         tokio::try_join!(context.connect(listener.local_addr()), listener.accept())?;

@@ -21,7 +21,7 @@ impl Exchange for Ucx {
     type Peer = Endpoint;
 
     async fn serve(partitions: Partitions) -> Result<(Self, SocketAddr)> {
-        let context = Context::new()?;
+        let context = Context::builder().strict_channels(true).build()?;
         let listener = context.listen("127.0.0.1:0").await?;
         let address = listener.local_addr();
         tokio::spawn(accept_peers(context.clone(), listener, partitions));
@@ -33,7 +33,7 @@ impl Exchange for Ucx {
     }
 
     async fn fetch(peer: Endpoint, partition: usize) -> Result<Batches> {
-        let mut channel = peer.open_channel(&partition).await?;
+        let mut channel = peer.open_channel_when_ready(&partition).await?;
         let first = channel.recv_message().await?.context("the peer sent no schema")?;
         let schema = SchemaRef::new(first.header::<Schema>()?);
         Ok(channel

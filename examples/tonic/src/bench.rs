@@ -21,7 +21,7 @@ const TURN: Duration = Duration::from_millis(200);
 /// Prints the median round trips as JSON.
 pub async fn run() -> Result<()> {
     let ucx_server = Server::spawn("--serve-ucx").await?;
-    let context = Context::new()?;
+    let context = Context::builder().strict_channels(true).build()?;
     let endpoint = context.connect(ucx_server.address).await?;
     let mut ours = Caller::new(ucx::connect(endpoint.clone()).await?).await?;
 

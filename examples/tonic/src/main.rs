@@ -37,7 +37,7 @@ async fn main() -> Result<()> {
 
 async fn demonstrate() -> Result<()> {
     let server = Server::spawn("--serve-ucx").await?;
-    let context = Context::new()?;
+    let context = Context::builder().strict_channels(true).build()?;
     let endpoint = context.connect(server.address).await?;
     println!("connected over {}", endpoint.transports().host());
 

@@ -47,7 +47,7 @@ impl Server {
 }
 
 pub async fn serve_ucx() -> Result<()> {
-    let context = Context::new()?;
+    let context = Context::builder().strict_channels(true).build()?;
     let listener = context.listen(ANY_LOCAL_PORT).await?;
     println!("{}", listener.local_addr());
     let service = StoreServer::new(MemoryStore::default());
