@@ -21,8 +21,10 @@ const OFFER_EVERY: Duration = Duration::from_micros(8);
 const WANTED: Duration = Duration::from_millis(1);
 /// A thread that keeps the core for this long is computing, and not just answering.
 const LONG_YIELD: Duration = Duration::from_micros(500);
-/// Two such yields within this time show that the core is crowded, for as long again.
-const CROWDED: Duration = Duration::from_millis(100);
+/// Two such yields within this much polling show that the core is crowded, for as long again. That
+/// time doubles while they keep coming, so a thread that runs only now and then costs little.
+const CROWDED: Duration = Duration::from_millis(8);
+const LONGEST_CROWDED: Duration = Duration::from_millis(128);
 
 thread_local! {
     static OPERATIONS: Cell<u32> = const { Cell::new(0) };
@@ -153,8 +155,8 @@ pub(crate) fn in_job<T>(poll: impl FnOnce() -> T) -> T {
 pub(super) struct Competition {
     last_offer: Option<Instant>,
     last_taken: Option<Instant>,
-    last_long_yield: Option<Instant>,
-    crowded_until: Option<Instant>,
+    /// When polling resumes, or resumed, after the last long yield, and how long that pause was.
+    pause: Option<(Instant, Duration)>,
 }
 
 impl Competition {
@@ -164,7 +166,7 @@ impl Competition {
 
     /// The kernel runs a thread that it wakes far sooner than one that has yielded to a computation.
     fn is_crowded(&self, now: Instant) -> bool {
-        self.crowded_until.is_some_and(|until| now < until)
+        self.pause.is_some_and(|(until, _)| now < until)
     }
 
     /// Whether to go on polling in a wait that has lasted for `waited`. A thread that takes the core
@@ -191,10 +193,43 @@ impl Competition {
             return;
         }
         self.last_taken = Some(back);
-        if back - now >= LONG_YIELD
-            && self.last_long_yield.replace(back).is_some_and(|last| now - last < CROWDED)
-        {
-            self.crowded_until = Some(back + CROWDED);
+        if back - now >= LONG_YIELD {
+            self.lost_the_core(now, back);
         }
+    }
+
+    fn lost_the_core(&mut self, from: Instant, to: Instant) {
+        let pause = match self.pause {
+            Some((resumed, last)) if from < resumed + CROWDED => (2 * last).clamp(CROWDED, LONGEST_CROWDED),
+            _ => Duration::ZERO,
+        };
+        self.pause = Some((to + pause, pause));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The share of a second for which the core counts as crowded, if another thread takes it for a
+    /// millisecond when it is offered, but at most once in `period` milliseconds.
+    fn crowded(period: u32) -> f64 {
+        let (mut competition, start) = (Competition::default(), Instant::now());
+        let (millisecond, mut due) = (Duration::from_millis(1), 0);
+        let is_crowded = |&tick: &u32| {
+            let now = start + tick * millisecond;
+            if !competition.is_crowded(now) && tick >= due {
+                competition.lost_the_core(now, now + millisecond);
+                due = tick + period;
+            }
+            competition.is_crowded(now)
+        };
+        (0..1000).filter(is_crowded).count() as f64 / 1000.0
+    }
+
+    #[test]
+    fn only_a_thread_that_keeps_computing_ends_the_polling() {
+        assert!(crowded(1) > 0.99);
+        assert!(crowded(50) <= 0.02);
     }
 }
