@@ -12,8 +12,8 @@ async fn send_all(endpoint: &Endpoint, count: u64, len: usize) {
     sends.try_for_each(async |_| Ok(())).await.unwrap();
 }
 
-fn in_reverse(count: u64, len: usize) {
-    Pair::new().deadline(Duration::from_secs(240)).run(
+fn in_reverse(pair: Pair, count: u64, len: usize) {
+    pair.deadline(Duration::from_secs(240)).run(
         async |here| send_all(&here.endpoint, count, len).await,
         async |Side { endpoint, .. }| {
             for tag in (0..count).rev() {
@@ -28,12 +28,14 @@ fn in_reverse(count: u64, len: usize) {
 
 #[test]
 fn a_hundred_thousand_small_payloads_are_received_in_reverse() {
-    in_reverse(100_000, 8);
+    in_reverse(Pair::new().only(Link::SharedMemory), 100_000, 8);
+    // Each takes a round trip, which is slow here in a debug build.
+    in_reverse(Pair::new().only(Link::Tcp), count(20_000, 100_000), 8);
 }
 
 #[test]
 fn large_payloads_are_received_in_reverse() {
-    in_reverse(1_000, 40_000);
+    in_reverse(Pair::new(), 1_000, 40_000);
 }
 
 #[test]
