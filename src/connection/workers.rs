@@ -3,13 +3,15 @@
 //! A sender that is killed in mid-write blocks a shared-memory queue for good, so no two peers share
 //! a worker.
 
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::task::JoinHandle;
+use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::timeout;
 
 use super::config::Config;
@@ -18,13 +20,15 @@ use super::host::Host;
 use crate::progress::{Endpoint, Engine, Poller, shutdown};
 use crate::ucp::queue::{Backing, Queue};
 use crate::ucp::settings::{self, Setting};
-use crate::ucp::{self, Destination, Worker};
+use crate::ucp::{self, Complaints, Destination, Worker};
 use crate::{Error, ErrorKind, Result, error, same_host};
 
 /// How many idle turns take about a microsecond. They only read memory.
 const BURST: u32 = 32;
 /// How many workers are made at one time. Each takes a thread, and UCX's global locks.
 const STARTING: usize = 2;
+/// One for the next connection, and one whose worker may still be going down.
+const CONTEXTS_KEPT: usize = 2;
 /// How long a handshake waits for what other handshakes may give back. They may be waiting for it.
 const CONTENTION: Duration = Duration::from_secs(2);
 
@@ -32,12 +36,14 @@ pub(super) struct LocalWorkers {
     settings: Vec<Setting>,
     runtime: Handle,
     poller: Arc<Poller>,
-    /// A context that is kept for later workers with the same queue.
-    context: Mutex<Option<(Queue, Arc<ucp::Context>)>>,
+    /// Kept for later workers with the same queue.
+    contexts: Mutex<VecDeque<(Queue, Arc<ucp::Context>)>>,
     slots: Arc<Semaphore>,
     /// Has a receiver for each slot whose handshake may yet give it back.
     undecided: watch::Sender<()>,
     starting: Semaphore,
+    /// A worker has found its peer since one was last started ahead.
+    attached: AtomicBool,
     host: Host,
     guard_page: u64,
     warned: Once,
@@ -62,10 +68,11 @@ impl LocalWorkers {
             settings: settings.to_vec(),
             runtime: runtime.clone(),
             poller: poller.clone(),
-            context: Mutex::default(),
+            contexts: Mutex::default(),
             slots: Arc::new(Semaphore::new(config.shared_memory_peers.min(Semaphore::MAX_PERMITS))),
             undecided: watch::Sender::default(),
             starting: Semaphore::new(STARTING),
+            attached: AtomicBool::new(false),
             host: Host::current()?,
             guard_page: if direct { same_host::guard_page() as u64 } else { 0 },
             warned: Once::new(),
@@ -96,13 +103,28 @@ impl LocalWorkers {
         Ok(Slot { permit: Arc::new(permit), _undecided: self.undecided.subscribe() })
     }
 
-    /// A running worker for one peer, and its address. `fallback` is what would be tried next.
-    pub(super) async fn start(
+    /// Starts a worker in the background, while the rest of a handshake runs, if the last one that was
+    /// started this way, or any since, has found its peer.
+    pub(super) fn start_ahead(
         self: &Arc<Self>,
-        slot: &Slot,
         queue: Queue,
         fallback: Option<Backing>,
-    ) -> Result<(LocalWorker, Vec<u8>)> {
+    ) -> Option<Ahead> {
+        let is_likely_needed =
+            self.slots.available_permits() > 0 && self.attached.swap(false, Ordering::Relaxed);
+        is_likely_needed.then(|| {
+            let (workers, mut task) = (self.clone(), JoinSet::new());
+            task.spawn_on(async move { workers.start(queue, fallback).await }, &self.runtime);
+            Ahead { queue, task }
+        })
+    }
+
+    /// A running worker for one peer. `fallback` is what would be tried next.
+    pub(super) async fn start(
+        self: &Arc<Self>,
+        queue: Queue,
+        fallback: Option<Backing>,
+    ) -> Result<LocalWorker> {
         let _turn = self.starting.acquire().await;
         if let Queue::Agreed(backing, _) = queue
             && !backing.has_room(fallback)
@@ -113,7 +135,7 @@ impl LocalWorkers {
             ));
         }
         let reservation = descriptors::WORKER.reserve(CONTENTION).await?;
-        let (workers, slot) = (self.clone(), slot.permit.clone());
+        let workers = self.clone();
         let starting = self.runtime.spawn_blocking(move || {
             let _reservation = reservation;
             let mut worker = Worker::new(workers.context(queue)?)?;
@@ -121,7 +143,7 @@ impl LocalWorkers {
                 status.explain(ErrorKind::Other, "a worker has no address", "")
             })?;
             let (engine, driver) = Engine::start(worker, &workers.poller, BURST)?;
-            Ok((LocalWorker { engine, driver, _slot: slot }, address))
+            Ok(LocalWorker { engine, driver, address, slot: None })
         });
         starting.await.map_err(|_| shutdown())?
     }
@@ -130,16 +152,39 @@ impl LocalWorkers {
     /// every request of the context has let go of those pages, and then uses the first one's worker,
     /// whether or not that has been destroyed.
     fn context(&self, queue: Queue) -> Result<Arc<ucp::Context>> {
-        if let Some((kept_for, kept)) = &*self.context.lock()
-            && *kept_for == queue
-            && Arc::strong_count(kept) == 1
-        {
-            return Ok(kept.clone());
+        let is_idle =
+            |(kept_for, kept): &&(Queue, _)| *kept_for == queue && Arc::strong_count(kept) == 1;
+        if let Some((_, idle)) = self.contexts.lock().iter().find(is_idle) {
+            return Ok(idle.clone());
         }
-        let context = ucp::Context::new(&queue.options(&self.settings))?;
-        // The newest is kept: its connection is the likeliest to be a short one.
-        let _older = self.context.lock().replace((queue, context.clone()));
+        // It would warn that the user's network devices, which it does not look for, are absent.
+        let context = ucp::quietly(|| ucp::Context::new(&queue.options(&self.settings)))?;
+        // The newest are kept: their connections are the likeliest to be short ones.
+        let _oldest = {
+            let mut kept = self.contexts.lock();
+            kept.push_back((queue, context.clone()));
+            if kept.len() > CONTEXTS_KEPT { kept.pop_front() } else { None }
+        };
         Ok(context)
+    }
+
+    /// Connects `worker` to its peer's, at `address`.
+    pub(super) fn attach(
+        &self,
+        mut worker: LocalWorker,
+        slot: &Slot,
+        address: &[u8],
+    ) -> Result<(Endpoint, LocalWorker)> {
+        let complaints = Complaints::from_now();
+        let endpoint = Endpoint::open(&worker.engine, Destination::Worker(address), true).map_err(
+            |status| {
+                let cause = complaints.on_this_thread().unwrap_or_default();
+                status.explain(ErrorKind::Unreachable, "cannot attach to its queue", &cause)
+            },
+        )?;
+        worker.slot = Some(slot.permit.clone());
+        self.attached.store(true, Ordering::Relaxed);
+        Ok((endpoint, worker))
     }
 
     pub(super) fn warn_of_network(&self, cause: &Error) {
@@ -152,17 +197,33 @@ impl LocalWorkers {
     }
 }
 
+/// A worker that is being started before it is known to be needed.
+pub(super) struct Ahead {
+    queue: Queue,
+    task: JoinSet<Result<LocalWorker>>,
+}
+
+impl Ahead {
+    /// The worker, if it has `queue`.
+    pub(super) async fn take(mut self, queue: Queue) -> Option<Result<LocalWorker>> {
+        if self.queue != queue {
+            return None;
+        }
+        self.task.join_next().await?.ok()
+    }
+}
+
 pub(super) struct LocalWorker {
     engine: Arc<Engine>,
     driver: JoinHandle<()>,
-    _slot: Arc<OwnedSemaphorePermit>,
+    address: Vec<u8>,
+    /// Held from when it has a peer.
+    slot: Option<Arc<OwnedSemaphorePermit>>,
 }
 
 impl LocalWorker {
-    pub(super) fn connect(self, address: &[u8]) -> Result<(Endpoint, Self)> {
-        let endpoint = Endpoint::open(&self.engine, Destination::Worker(address), true)
-            .map_err(|status| status.explain(ErrorKind::Unreachable, "cannot attach", ""))?;
-        Ok((endpoint, self))
+    pub(super) fn address(&self) -> &[u8] {
+        &self.address
     }
 
     pub(super) async fn destroy(mut self) {

@@ -63,6 +63,10 @@ impl Diagnosis {
         self.side != Side::Client
     }
 
+    pub(super) fn is_remote(&self) -> bool {
+        self.local != self.peer.ip()
+    }
+
     /// UCX has refused, just now and on this thread, to make an endpoint.
     pub(super) fn refused(&self, status: Status, complaints: Complaints) -> Error {
         self.explain(status, &self.early_cause(status), complaints.on_this_thread())
@@ -108,7 +112,7 @@ impl Diagnosis {
 
     /// Why a connection ends with `status` before anything has got through.
     fn early_cause(&self, status: Status) -> String {
-        let (listened, is_remote) = (self.listened(), self.local != self.peer.ip());
+        let (listened, is_remote) = (self.listened(), self.is_remote());
         let cause = match status {
             Status::CANCELED => "the listener or the context has gone",
             Status::RESET if listened => "it hung up in the handshake; see its error",
@@ -196,9 +200,7 @@ impl Diagnosis {
     pub(super) fn timed_out(&self, connected: bool) -> Error {
         let (peer, limit) = (self.peer, self.resources.config().connect_timeout);
         let cause = match connected {
-            true => {
-                "it is stopped or is blocking its runtime, or else is not a ucx-comm or ucxx program"
-            }
+            true => "its runtime is standing still, or it is not a ucx-comm or ucxx program",
             false => "nothing answers there, so the host is down or a firewall closes that port",
         };
         error!(

@@ -20,7 +20,7 @@ use crate::connection::network::Assignment;
 use crate::connection::python::{self, PythonPeer};
 use crate::connection::resources::Resources;
 use crate::connection::teardown::Endpoints;
-use crate::connection::workers::LocalWorker;
+use crate::connection::workers::{Ahead, LocalWorker};
 use crate::progress::Endpoint;
 use crate::protocol::hello::{self, Hello};
 use crate::transfer::plan::Capabilities;
@@ -85,6 +85,8 @@ struct Greeted {
 impl Handshake {
     /// This is the one place that asks which kind of peer it is.
     async fn run(self, socket: Option<UcxSocket>, reservation: Reservation) -> Result<Connection> {
+        let is_local = !self.diagnosis.is_remote();
+        let ahead = is_local.then(|| shared_memory::prepare(&self.resources)).flatten();
         let greeted = self.in_time(self.unless_blocked(self.greet(socket))).await;
         drop(reservation);
         let mut greeted = match greeted {
@@ -95,7 +97,7 @@ impl Handshake {
             return Ok(self.with_python(greeted));
         }
         greeted.socket = None;
-        let (peer, link, local) = self.in_time(self.with_rust(greeted)).await?;
+        let (peer, link, local) = self.in_time(self.with_rust(greeted, ahead)).await?;
         let worker = self.worker.settle(local.is_none());
         let endpoints = Endpoints::new(self.control, local, worker, self.busy);
         self.resources.runtime().spawn(native::supervise(link.clone(), endpoints));
@@ -177,12 +179,12 @@ impl Handshake {
         Connection::Python(Arc::new(PythonPeer::new(link, ours, theirs)))
     }
 
-    async fn with_rust(&self, greeted: Greeted) -> Result<RustPeer> {
+    async fn with_rust(&self, greeted: Greeted, ahead: Option<Ahead>) -> Result<RustPeer> {
         let (resources, stream) = (&self.resources, self.stream());
         let ours = self.hello()?;
         let peer = self.exchange_hellos(&stream, &ours).await?;
         let Shared { local, ledger, borrower, remote } =
-            shared_memory::negotiate(resources, &stream, &ours, &peer).await?;
+            shared_memory::negotiate(resources, &stream, &ours, &peer, ahead).await?;
         let data = local.as_ref().map_or(&self.control, |(endpoint, _)| endpoint);
         let lanes = data.lanes().map_err(|status| stream.unreachable(status))?;
         if peer.newest_version >= 3

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
+
 use super::agreement;
 use super::stream::Stream;
 use crate::connection::host::Whereabouts;
 use crate::connection::resources::Resources;
-use crate::connection::workers::{LocalWorker, LocalWorkers};
+use crate::connection::workers::{Ahead, LocalWorker, LocalWorkers, Slot};
 use crate::progress::Endpoint;
-use crate::protocol::hello::{self, Hello, Invitation};
+use crate::protocol::hello::{self, Hello, Invitation, Properties};
 use crate::same_host::{Borrower, Ledger, Remote};
 use crate::ucp::queue::{Backing, Queue};
 use crate::ucp::settings;
@@ -27,12 +29,23 @@ pub(super) struct Shared {
 /// The move, or why the connection stays where it is. Both sides come to the same one.
 type Outcome = Result<Shared, Error>;
 
+/// Starts the worker that a peer on this host is likeliest to need, which takes about as long as the
+/// handshake up to the move.
+pub(super) fn prepare(resources: &Resources) -> Option<Ahead> {
+    let (settings, workers) = (resources.settings(), resources.local_workers()?);
+    let shape =
+        agreement::queue_shape(&agreement::properties(settings), &Properties::new()).ok()?;
+    let backings = settings::backings(settings);
+    workers.start_ahead(Queue::Agreed(*backings.first()?, shape), backings.get(1).copied())
+}
+
 /// Tries the move, if the peer is on this host and both sides want it.
 pub(super) async fn negotiate(
     resources: &Resources,
     stream: &Stream<'_>,
     ours: &Hello,
     peer: &Hello,
+    ahead: Option<Ahead>,
 ) -> Result<Shared> {
     let Some(workers) = resources.local_workers().filter(|_| peer.host != 0) else {
         return Ok(Shared::default());
@@ -42,7 +55,7 @@ pub(super) async fn negotiate(
         _ if peer.newest_version < 3 && peer.host == ours.host => {
             negotiation.with_stock_queues().await?
         }
-        Whereabouts::Here => negotiation.with_agreed_queues(ours).await?,
+        Whereabouts::Here => negotiation.with_agreed_queues(ours, ahead).await?,
         Whereabouts::Isolated(cause) => Err(error!(Unsupported, "{cause}")),
         Whereabouts::Elsewhere => Ok(Shared::default()),
     };
@@ -58,15 +71,18 @@ struct Negotiation<'a> {
 
 impl Negotiation<'_> {
     async fn with_stock_queues(&self) -> Result<Outcome> {
-        let worker = match self.workers.take_slot().await {
-            Ok(slot) => self.workers.start(&slot, Queue::Stock, None).await,
-            Err(cause) => Err(cause),
+        let ready = async {
+            let slot = self.workers.take_slot().await?;
+            Ok((self.workers.start(Queue::Stock, None).await?, slot))
         };
-        self.invite(worker).await
+        match ready.await {
+            Ok((worker, slot)) => self.invite(Ok((worker, &slot))).await,
+            Err(cause) => self.invite(Err(cause)).await,
+        }
     }
 
-    /// Neither side makes a worker until both have a slot for one.
-    async fn with_agreed_queues(&self, ours: &Hello) -> Result<Outcome> {
+    /// Both sides first say whether they have a slot, so that neither holds one for long in vain.
+    async fn with_agreed_queues(&self, ours: &Hello, mut ahead: Option<Ahead>) -> Result<Outcome> {
         let ready = match agreement::queue_shape(&ours.properties, &self.peer.properties) {
             Ok(shape) => self.workers.take_slot().await.map(|slot| (slot, shape)),
             Err(cause) => Err(cause),
@@ -89,7 +105,12 @@ impl Negotiation<'_> {
         let common: Vec<_> = allowed.into_iter().filter(|&ours| theirs & bit(ours) != 0).collect();
         for (index, &backing) in common.iter().enumerate() {
             let (queue, fallback) = (Queue::Agreed(backing, shape), common.get(index + 1).copied());
-            outcome = self.invite(self.workers.start(&slot, queue, fallback).await).await?;
+            let worker = match OptionFuture::from(ahead.take().map(|ahead| ahead.take(queue))).await
+            {
+                Some(Some(worker)) => worker,
+                _ => self.workers.start(queue, fallback).await,
+            };
+            outcome = self.invite(worker.map(|worker| (worker, &slot))).await?;
             if outcome.is_ok() {
                 break;
             }
@@ -98,7 +119,7 @@ impl Negotiation<'_> {
     }
 
     /// Exchanges invitations to each side's worker, and then answers to them.
-    async fn invite(&self, worker: Result<(LocalWorker, Vec<u8>)>) -> Result<Outcome> {
+    async fn invite(&self, worker: Result<(LocalWorker, &Slot)>) -> Result<Outcome> {
         let Self { resources, workers, stream, peer } = self;
         let name = stream.peer();
         let ledger = worker.as_ref().ok().and_then(|_| {
@@ -106,15 +127,16 @@ impl Negotiation<'_> {
             let ledger = resources.lender().open_ledger(resources.config().max_lent, buffer);
             ledger.inspect_err(|cause| tracing::debug!("cannot lend to {name}: {cause}")).ok()
         });
-        let invitation = worker.as_ref().map_or(Vec::new(), |(_, address)| {
+        let invitation = worker.as_ref().map_or(Vec::new(), |(worker, _)| {
             let ledger = ledger.as_ref().map(|ledger| ledger.id());
-            Invitation { process: std::process::id(), ledger, worker: address }.encode()
+            Invitation { process: std::process::id(), ledger, worker: worker.address() }.encode()
         });
         let theirs = stream.exchange(&invitation).await?;
         let theirs = (!theirs.is_empty()).then(|| Invitation::decode(&theirs)).transpose()?;
 
-        let local =
-            worker.and_then(|(worker, _)| worker.connect(theirs.ok_or_else(declined)?.worker));
+        let local = worker.and_then(|(worker, slot)| {
+            workers.attach(worker, slot, theirs.ok_or_else(declined)?.worker)
+        });
         let borrower = theirs
             .filter(|_| local.is_ok())
             .and_then(|theirs| Borrower::open(theirs.process, theirs.ledger?).ok());
