@@ -16,6 +16,8 @@ use crate::{Error, Result, error, ucp};
 
 /// UCX aborts on a longer list.
 const MOST_DEVICES: usize = 64;
+/// A port has up to five transports, and UCX crashes with more than 128 in all.
+const MOST_RDMA_PORTS: usize = 20;
 
 /// Connections with equal devices can share a worker.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -172,7 +174,7 @@ impl<'a> Interfaces<'a> {
         }
         if !self.only_listed {
             let rdma = rdma_ports().into_iter().filter(|port| self.allows(port));
-            let names = firsts.iter().map(|one| one.name.clone()).chain(rdma).take(MOST_DEVICES);
+            let names = firsts.iter().map(|one| one.name.clone()).chain(rdma);
             set("NET_DEVICES", &Vec::from_iter(names).join(","));
         }
         if self.bridge_setting().is_none() && firsts.iter().any(|one| is_bridge(one)) {
@@ -272,7 +274,7 @@ fn has_loopback_fault() -> bool {
     ucp::load().is_ok_and(|ucx| (ucx.version.major, ucx.version.minor) == (1, 20))
 }
 
-/// As UCX names them, such as `mlx5_0:1`.
+/// Those that are active, as UCX names them, such as `mlx5_0:1`.
 pub(crate) fn rdma_ports() -> Vec<String> {
     let names = |folder: &Path| {
         let entries = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -281,8 +283,13 @@ pub(crate) fn rdma_ports() -> Vec<String> {
     let (root, mut found) = (Path::new("/sys/class/infiniband"), Vec::new());
     for adapter in names(root) {
         let ports = root.join(&adapter).join("ports");
-        found.extend(names(&ports).map(|port| format!("{adapter}:{port}")));
+        let is_active = |port: &String| {
+            fs::read_to_string(ports.join(port).join("state"))
+                .is_ok_and(|state| state.contains("ACTIVE"))
+        };
+        found.extend(names(&ports).filter(is_active).map(|port| format!("{adapter}:{port}")));
     }
     found.sort();
+    found.truncate(MOST_RDMA_PORTS);
     found
 }

@@ -87,3 +87,26 @@ impl Host {
         Whereabouts::Here
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_differs_is_named() {
+        let host =
+            |boot_id: &str, namespaces, user| Host { boot_id: boot_id.into(), namespaces, user };
+        let locate = |peer: Host| match host("a", [1, 2, 3], 0).locate(&peer.properties()) {
+            Whereabouts::Here => "here".into(),
+            Whereabouts::Elsewhere => "elsewhere".into(),
+            Whereabouts::Isolated(cause) => cause,
+        };
+        assert_eq!(locate(host("a", [1, 2, 3], 0)), "here");
+        assert_eq!(locate(host("b", [1, 2, 9], 0)), "elsewhere");
+        assert!(
+            locate(host("a", [1, 2, 9], 0)).contains("`--pid=host`, or both pods `hostPID: true`,")
+        );
+        assert!(locate(host("a", [9, 2, 9], 0)).contains("`--ipc=host --pid=host`"));
+        assert!(locate(host("a", [1, 2, 3], 7)).contains("another user"));
+    }
+}

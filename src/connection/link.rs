@@ -192,7 +192,7 @@ impl<S: PeerSession> Carrier for Link<S> {
                 return session.finish(io.later);
             }
             let what = format_args!(
-                "the connection to {peer} was lost: it died, aborted or became unreachable"
+                "the connection to {peer} was lost: it ended without a close, or became unreachable"
             );
             session.fail(status.explain(ErrorKind::ConnectionLost, what, ""), io.later)
         })

@@ -14,7 +14,7 @@ use crate::progress::{Poller, shutdown};
 use crate::same_host::Lender;
 use crate::transfer::Route;
 use crate::ucp::settings::{self, Setting};
-use crate::{Result, error};
+use crate::{Result, error, ucp};
 
 pub(crate) struct Resources {
     config: Config,
@@ -150,11 +150,21 @@ impl Resources {
         if self.has_cuda() {
             return Ok(());
         }
+        let module = ucp::load()?.path.with_file_name("ucx/libuct_cuda.so.0");
+        let cause = if !cfg!(feature = "cuda") {
+            "this build of ucx-comm lacks the `cuda` feature; turn that on"
+        } else if !settings::allows_device_copies(&self.settings) {
+            "UCX_TLS lacks cuda_copy; add `cuda_copy,cuda_ipc` to it"
+        } else if settings::users_choice(&self.settings, &["MODULES"]).is_some() {
+            "UCX_MODULES is set, and may leave out `cuda`; unset it"
+        } else if !module.exists() {
+            "it has no CUDA module; install a UCX built with CUDA (`pip install libucx-cu12`)"
+        } else {
+            "it sees no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        };
         Err(error!(
             Unsupported,
-            "the loaded UCX cannot move device memory: it has no CUDA module, sees no GPU, or UCX_TLS \
-             lacks cuda_copy; add `cuda_copy,cuda_ipc` to UCX_TLS, install a UCX built with CUDA \
-             (`pip install libucx-cu12`), or use a host buffer"
+            "the loaded UCX cannot move device memory: {cause}, or use a host buffer"
         ))
     }
 

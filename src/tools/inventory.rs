@@ -41,7 +41,7 @@ impl Inventory {
         if names.len() > MOST_INTERFACES && !is_set("NET_DEVICES") {
             names.truncate(MOST_INTERFACES);
             names.extend(crate::connection::rdma_ports());
-            options.push(("NET_DEVICES".into(), names[..names.len().min(64)].join(",")));
+            options.push(("NET_DEVICES".into(), names.join(",")));
         }
         if !is_set("TCP_BRIDGE_ENABLE") {
             options.push(("TCP_BRIDGE_ENABLE".into(), "y".into()));

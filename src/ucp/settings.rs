@@ -161,6 +161,10 @@ pub(crate) fn allows_tcp(settings: &[Setting]) -> bool {
     Allowed::read(settings).has("tcp", &[])
 }
 
+pub(crate) fn allows_device_copies(settings: &[Setting]) -> bool {
+    Allowed::read(settings).has("cuda_copy", &["cuda"])
+}
+
 /// Direct copies use the system calls of UCX's `cma` transport, so the user's `TLS` rules on them.
 pub(crate) fn allows_direct_copies(settings: &[Setting]) -> bool {
     Allowed::read(settings).has("cma", &["sm", "shm"])

@@ -105,13 +105,13 @@ fn a_receiver_without_a_gpu_gets_device_frames_on_the_host() {
 #[test]
 #[ignore = "needs a GPU; run scripts/test-gpu"]
 fn a_ucx_without_cuda_transports_refuses_device_buffers() {
-    refuses_device_buffers(Pair::new().env("UCX_TLS", "tcp"));
+    refuses_device_buffers(Pair::new().env("UCX_TLS", "tcp"), "UCX_TLS lacks cuda_copy");
 }
 
 #[test]
 #[ignore = "needs a GPU; run scripts/test-gpu"]
 fn a_ucx_without_its_cuda_module_refuses_device_buffers() {
-    refuses_device_buffers(Pair::new().env("UCX_MODULES", "^cuda"));
+    refuses_device_buffers(Pair::new().env("UCX_MODULES", "^cuda"), "UCX_MODULES");
 }
 
 #[test]
@@ -123,7 +123,7 @@ fn a_ucx_installed_without_cuda_modules_refuses_device_buffers() {
         assert!(!context.ucx().supports_cuda());
         let endpoint = parent.connect(&context).await;
         assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("libuct_cuda"));
-        assert_refuses_device_buffers(&endpoint).await;
+        assert_refuses_device_buffers(&endpoint, "a UCX built with CUDA").await;
         parent.meet().await;
     });
     run(async {
@@ -156,20 +156,19 @@ fn copy_without_cuda(original: &Path) -> TempDir {
     prefix
 }
 
-fn refuses_device_buffers(pair: Pair) {
+fn refuses_device_buffers(pair: Pair, cause: &str) {
     pair.only(Link::Tcp).run(
         async |here| assert_usable(&here.endpoint).await,
-        async |there| assert_refuses_device_buffers(&there.endpoint).await,
+        async |there| assert_refuses_device_buffers(&there.endpoint, cause).await,
     );
 }
 
-async fn assert_refuses_device_buffers(endpoint: &Endpoint) {
+async fn assert_refuses_device_buffers(endpoint: &Endpoint, cause: &str) {
     assert_eq!(endpoint.transports().device(), None);
     let stream = CudaContext::new(0).unwrap().default_stream();
     let slice = stream.clone_htod(&pattern(1, MIB)).unwrap();
     let error = endpoint.send(TAG, slice).await.unwrap_err();
-    let remedies = ["UCX_TLS", "cuda_copy", "a UCX built with CUDA"];
-    assert_error(error.error(), ErrorKind::Unsupported, &remedies);
+    assert_error(error.error(), ErrorKind::Unsupported, &[cause]);
     assert_pattern(&stream.clone_dtoh(&error.into_buffer().unwrap()).unwrap(), 1, MIB);
     assert_usable(endpoint).await;
 }

@@ -10,7 +10,7 @@ use ucx_comm::{Context, ErrorKind};
 use crate::common::{
     ANY_PORT, PROMPTLY, assert_echoes, deadline, echo, echo_server, pause, reserve_port,
 };
-use crate::support::{Link, Role, Runner, eventually, run, within};
+use crate::support::{Flavor, Link, Role, Runner, eventually, run, within};
 use crate::usage::descriptors;
 
 #[test]
@@ -68,6 +68,15 @@ fn a_second_listener_on_a_port_leaves_the_first_ones_connections_alone() {
 
 #[test]
 fn listeners_can_come_and_go_while_clients_connect() {
+    come_and_go(Flavor::CurrentThread);
+}
+
+#[test]
+fn listeners_can_come_and_go_while_other_workers_accept_their_clients() {
+    come_and_go(Flavor::MultiThread);
+}
+
+fn come_and_go(flavor: Flavor) {
     const ROUNDS: u64 = 500;
     let clients = Role::new(async |parent, address: SocketAddr| {
         let context = Link::Tcp.context();
@@ -78,7 +87,7 @@ fn listeners_can_come_and_go_while_clients_connect() {
             parent.tell(());
         }
     });
-    let server = Role::new(async |parent, address: SocketAddr| {
+    let server = Role::on(flavor, async |parent, address: SocketAddr| {
         let context = Link::Tcp.context();
         for round in 0..ROUNDS {
             // The same port each time, which shows that the last listener has freed it.

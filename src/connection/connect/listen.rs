@@ -33,7 +33,10 @@ pub(crate) async fn bind(resources: &Resources, address: SocketAddr) -> Result<L
         };
         status.explain(kind, format_args!("cannot listen on {address}"), &remedy)
     })?;
-    if let Some(obstacle) = interfaces.obstacle(address.ip()) {
+    // The obstacles are to TCP, which the RDMA connection manager may make needless.
+    if let Some(obstacle) =
+        interfaces.obstacle(address.ip()).filter(|_| devices::rdma_ports().is_empty())
+    {
         tracing::warn!("clients of {} may fail to connect: {obstacle}", listener.address());
     }
     Ok(listener)
