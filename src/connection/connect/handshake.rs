@@ -191,8 +191,7 @@ impl Handshake {
             && let Err(error) =
                 agreement::check(&lanes, &ours.properties, &peer.properties, stream.peer())
         {
-            stream.flush().await;
-            return Err(error);
+            return Err(stream.refuse(error).await);
         }
         let mut route = self.route(&greeted, &lanes, peer.cuda);
         (route.their_id, route.ledger) = (greeted.tag as u32, ledger);

@@ -43,6 +43,13 @@ impl<'a> Stream<'a> {
         }
     }
 
+    /// Returns `error` once the peer, which has the same facts, has come to it too. A hang-up before
+    /// that would take them from it: UCX drops what a failed stream has not delivered.
+    pub(super) async fn refuse(&self, error: Error) -> Error {
+        let _ = self.exchange(&[]).await;
+        error
+    }
+
     pub(super) async fn write(&self, bytes: Vec<u8>) -> Result<()> {
         let region = Region::from(bytes);
         self.finish(self.endpoint.post(|worker, id| worker.send_stream(id, &region))).await
