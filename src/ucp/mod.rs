@@ -67,6 +67,10 @@ impl Status {
         error.ucx_status()?.try_into().ok().map(Self)
     }
 
+    pub(crate) fn code(self) -> i8 {
+        self.0
+    }
+
     fn check(status: sys::ucs_status_t) -> Result<(), Self> {
         if status == sys::UCS_OK { Ok(()) } else { Err(Self(status)) }
     }

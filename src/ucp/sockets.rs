@@ -160,6 +160,16 @@ impl UcxSocket {
         while self.duplicate.recv(unread.spare_capacity_mut()).is_ok_and(|len| len > 0) {}
     }
 
+    /// Answers the connection request that UCX has read here, and not answered, with `status`. The
+    /// client takes only one answer, so nothing more can be written.
+    pub(crate) fn refuse_request(&self, status: i8) {
+        // `uct_tcp_sockcm_priv_data_hdr_t`: the length of what follows, the status, and padding.
+        let mut header = [0; 2 * size_of::<usize>()];
+        header[size_of::<usize>()] = status.cast_unsigned();
+        let _ = self.duplicate.send_with_flags(&header, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
+        let _ = self.duplicate.shutdown(Shutdown::Write);
+    }
+
     /// UCX's own descriptor, unless it has closed that since.
     pub(super) fn original(&self) -> Option<RawFd> {
         // The link names the socket's inode, which the duplicate keeps from being reused.

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::program::{Output, finish, info, read_through, run};
+use crate::program::{Output, finish, info, program, read_through, run};
 
 fn problem<'a>(report: &'a Value, words: &str) -> Option<&'a Value> {
     let problems = report["problems"].as_array().unwrap();
@@ -113,5 +113,22 @@ async fn both_sides_of_a_test_show_the_step_that_failed() {
         output.failed_with("do not work");
         assert_eq!(output.row("Failed step"), "starting UCX on the listener");
         assert_eq!(output.row("Remedy"), "allow `tcp` in it");
+    }
+}
+
+mod netns {
+    use super::*;
+
+    #[tokio::test]
+    #[ignore = "needs root and ip"]
+    async fn a_host_with_many_interfaces_is_healthy() {
+        let script = r#"mount -t sysfs sysfs /sys && ip link set lo up && for i in $(seq 70); do
+        echo "link add a$i up type veth peer name b$i"; echo "link set b$i up"
+        echo "address add 198.18.$i.1/24 dev a$i"; echo "address add 198.19.$i.1/24 dev b$i"
+    done | ip -batch - && until ip link show a70 | grep -q 'state UP'; do :; done && exec "$0" --json"#;
+        let mut command = program("unshare");
+        command.args(["--net", "--mount", "sh", "-c", script, env!("CARGO_BIN_EXE_ucx-comm-info")]);
+        let report = run(command.env_remove("UCX_NET_DEVICES")).await.succeeded().json();
+        assert_eq!(report["self_test"]["host"]["transport"], "shared memory");
     }
 }

@@ -199,6 +199,7 @@ fn connections_that_nobody_accepts_are_bounded() {
         }
         let error = within(PROMPTLY, context.connect(address)).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unreachable);
+        assert_mentions(&error, &["max_pending_connections"]);
         eventually(|| server.output().contains("max_pending_connections")).await;
 
         server.meet().await;

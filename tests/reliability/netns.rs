@@ -42,6 +42,28 @@ fn choosing_the_wrong_device_names_it_and_the_setting() {
 }
 
 #[test]
+#[ignore = "needs root and ip"]
+fn a_client_is_told_that_the_listener_is_confined_to_another_interface() {
+    let (client, refused) = (client(), refused_client());
+    let server = Role::new(async |parent, interface: String| {
+        let context = Context::builder().interface(interface).build().unwrap();
+        let listener = context.listen("0.0.0.0:0").await.unwrap();
+        parent.tell(SocketAddr::from(([192, 0, 2, 1], listener.local_addr().port())));
+        serve_echoes(listener).await
+    });
+    run(async {
+        let hosts = Hosts::new().with_dead_ends();
+        let here = hosts.start(SERVER, &server, "wire".into());
+        let client = hosts.start(CLIENT, &client, here.hear().await);
+        assert_eq!(client.hear::<String>().await, "tcp/wire");
+
+        let elsewhere = hosts.start(SERVER, &server, "deadend".into());
+        let error: String = hosts.start(CLIENT, &refused, elsewhere.hear().await).hear().await;
+        assert!(error.contains("its UCX_NET_DEVICES"), "{error}");
+    });
+}
+
+#[test]
 #[ignore = "needs root, ip and nft"]
 fn a_cut_link_is_noticed_in_the_time_that_was_set() {
     cut_link(Some(Duration::from_secs(5)), Duration::from_secs(6));

@@ -68,12 +68,37 @@ fn a_switch_that_only_one_side_has_changed_is_named_and_harms_neither() {
             ("UCX_UNIFIED_MODE", "n", "y"),
         ] {
             let error: String = client.env(name, other).spawn((Link::Tcp, address)).hear().await;
-            assert!(error.contains(name), "{error}");
+            assert!(error.contains(&format!("{name} is {other} here and {usual} at")), "{error}");
             let both = format!("{name} is {usual} here and {other} at");
             eventually(|| server.output().contains(&both)).await;
         }
         assert_eq!(client.spawn((Link::Tcp, address)).hear::<String>().await, "TCP");
     });
+}
+
+#[test]
+fn settings_that_shape_the_wire_but_need_no_agreement_work_from_either_side() {
+    let (server, client) = (echo_server(), client());
+    for (name, value) in [
+        ("UCX_ADDRESS_VERSION", "v2"),
+        ("UCX_SA_DATA_VERSION", "v1"),
+        ("UCX_RNDV_SCHEME", "put_zcopy"),
+        ("UCX_RNDV_THRESH", "inf"),
+        ("UCX_TCP_TX_SEG_SIZE", "8k"),
+        ("UCX_TCP_PUT_ENABLE", "n"),
+    ] {
+        for link in Link::ALL {
+            run(async {
+                let pairs =
+                    [(&server.env(name, value), &client), (&server, &client.env(name, value))];
+                for (server, client) in pairs {
+                    let server = server.spawn((link, ANY_PORT));
+                    let told: String = client.spawn((link, server.hear().await)).hear().await;
+                    assert!(["TCP", "shared memory"].contains(&&*told), "{name}: {told}");
+                }
+            });
+        }
+    }
 }
 
 #[test]
@@ -125,12 +150,21 @@ fn a_container_is_told_once_which_namespaces_to_share() {
     let (server, client) = (echo_server(), client());
     run(async {
         let server = server.spawn((Link::SharedMemory, ANY_PORT));
-        let client = client.under(["unshare", "--map-current-user", "--ipc"]);
-        let peer = client.spawn((Link::SharedMemory, server.hear().await));
-        assert_eq!(peer.hear::<String>().await, "TCP");
-        peer.join().await;
-        for words in ["another IPC namespace", "`--ipc=host`", "`hostIPC: true`"] {
-            assert_eq!(peer.output().matches(words).count(), 1, "{words}");
+        let address = server.hear().await;
+        for (flags, words) in [
+            ("--ipc", ["another IPC namespace", "`--ipc=host`", "`hostIPC: true`"]),
+            (
+                "--pid --kill-child --mount-proc",
+                ["another PID namespace", "`--pid=host`", "`hostPID: true`"],
+            ),
+        ] {
+            let wrapper = ["unshare", "--map-current-user"].into_iter().chain(flags.split(' '));
+            let peer = client.under(wrapper).spawn((Link::SharedMemory, address));
+            assert_eq!(peer.hear::<String>().await, "TCP");
+            peer.join().await;
+            for words in words {
+                assert_eq!(peer.output().matches(words).count(), 1, "{words}");
+            }
         }
     });
 }

@@ -43,29 +43,6 @@ fn connections_are_spread_over_a_worker_for_each_thread_and_outlive_their_listen
 }
 
 #[test]
-#[ignore = "needs root and ip"]
-fn netns_a_narrow_port_range_makes_do_with_fewer_workers() {
-    let both = Role::on(Flavor::MultiThread, async |_, (last, expected): (u16, Vec<u16>)| {
-        let context = Link::Tcp.builder().port_range(30000..=last).build().unwrap();
-        let listener = context.listen(ANY_PORT).await.unwrap();
-        let links = connect_all(&context, listener.local_addr()).await;
-        for _ in 0..LINKS {
-            tokio::spawn(echo(listener.accept().await.unwrap()));
-        }
-        drop(listener);
-        join_all(links.iter().map(assert_echoes)).await;
-        assert_eq!(Vec::from_iter(listening_ports(process::id())), expected);
-    });
-    run(async {
-        let hosts = Hosts::new();
-        let cases = [(30000, vec![30000]), (30003, vec![30000, 30001])];
-        for (host, case) in hosts.0.iter().zip(cases) {
-            both.under(["ip", "netns", "exec", host]).spawn(case).join().await;
-        }
-    });
-}
-
-#[test]
 fn a_contexts_own_thread_ends_with_it_whether_or_not_it_made_a_worker() {
     let user = Role::on(Flavor::NoRuntime, async |parent, listens: bool| {
         let context = Link::Tcp.context();
@@ -122,4 +99,31 @@ fn a_worker_whose_port_ucx_has_closed_is_replaced() {
 
 async fn connect_all(context: &Context, address: SocketAddr) -> Vec<Endpoint> {
     join_all([(); LINKS].map(async |()| context.connect(address).await.unwrap())).await
+}
+
+mod netns {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs root and ip"]
+    fn a_narrow_port_range_makes_do_with_fewer_workers() {
+        let both = Role::on(Flavor::MultiThread, async |_, (last, expected): (u16, Vec<u16>)| {
+            let context = Link::Tcp.builder().port_range(30000..=last).build().unwrap();
+            let listener = context.listen(ANY_PORT).await.unwrap();
+            let links = connect_all(&context, listener.local_addr()).await;
+            for _ in 0..LINKS {
+                tokio::spawn(echo(listener.accept().await.unwrap()));
+            }
+            drop(listener);
+            join_all(links.iter().map(assert_echoes)).await;
+            assert_eq!(Vec::from_iter(listening_ports(process::id())), expected);
+        });
+        run(async {
+            let hosts = Hosts::new();
+            let cases = [(30000, vec![30000]), (30003, vec![30000, 30001])];
+            for (host, case) in hosts.0.iter().zip(cases) {
+                both.under(["ip", "netns", "exec", host]).spawn(case).join().await;
+            }
+        });
+    }
 }

@@ -31,7 +31,7 @@ fn different_releases_work_together_or_fail_quickly_and_say_why() {
             }
             Err(error) => {
                 eprintln!("{error}");
-                assert_mentions(&error, &["UCX", "release"]);
+                assert_mentions(&error, &[" runs UCX 1.", "this process runs 1.", "release"]);
                 parent.tell(false);
             }
         }

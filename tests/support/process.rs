@@ -132,7 +132,8 @@ impl<A> Clone for Role<A> {
 /// The whole life of a child.
 fn play<A: DeserializeOwned>(flavor: Flavor, body: impl AsyncFnOnce(Control, A)) -> ! {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
-    if env::var(PARENT) != Ok(parent_id().to_string()) {
+    // A parent in another PID namespace has no id.
+    if parent_id() != 0 && env::var(PARENT) != Ok(parent_id().to_string()) {
         process::exit(1); // The test ended before the signal was asked for.
     }
     // Most of UCX's descriptors are inherited, and those of other tests would count against this one.

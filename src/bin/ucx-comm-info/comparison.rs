@@ -15,7 +15,7 @@ pub struct Comparison {
     differences: Vec<Difference>,
     speed: Option<Speed>,
     failure: Option<Failure>,
-    /// Its warnings, which alone say why it refuses a client.
+    /// Its warnings.
     listener_log: Vec<String>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::protocol::hello::{ClientId, Properties};
+use crate::protocol::hello::Properties;
 use crate::ucp::queue::{self, DIMENSIONS};
 use crate::ucp::settings::{self, Setting};
 use crate::ucp::{self, Lane};
@@ -40,12 +40,6 @@ pub(super) fn properties(settings: &[Setting]) -> Properties {
     segments.chain(queue).filter_map(sized).chain(protocols).collect()
 }
 
-/// Fails unless UCX can read the request of `client`.
-pub(super) fn check_request(ours: ClientId, theirs: ClientId, client: SocketAddr) -> Result<()> {
-    check_switch("UNIFIED_MODE", ours.unified_mode, theirs.unified_mode, client)?;
-    check_switch("CM_USE_ALL_DEVICES", ours.all_devices, theirs.all_devices, client)
-}
-
 /// Fails unless the two can exchange large messages through `lanes`.
 pub(super) fn check(
     lanes: &[Lane],
@@ -54,19 +48,19 @@ pub(super) fn check(
     peer: SocketAddr,
 ) -> Result<()> {
     let is_on = |side: &Properties| side.get(PROTOCOLS) != Some(&0);
-    check_switch(PROTOCOLS, is_on(ours), is_on(theirs), peer)?;
+    if is_on(ours) != is_on(theirs) {
+        return Err(other_switch(PROTOCOLS, is_on(ours), peer));
+    }
     check_segments(lanes, ours, theirs, peer)
 }
 
-fn check_switch(name: &str, ours: bool, theirs: bool, peer: SocketAddr) -> Result<()> {
-    if ours == theirs {
-        return Ok(());
-    }
-    let [ours, theirs] = [ours, theirs].map(|on| if on { "y" } else { "n" });
-    Err(error!(
+/// The error for a peer that has a switch the other way.
+pub(super) fn other_switch(name: &str, is_on_here: bool, peer: SocketAddr) -> Error {
+    let (ours, theirs) = if is_on_here { ("y", "n") } else { ("n", "y") };
+    error!(
         Protocol,
         "UCX_{name} is {ours} here and {theirs} at {peer}; give both the same value, or unset it on both"
-    ))
+    )
 }
 
 /// The error for a peer whose UCX has another major or minor version. Such a pair may fail to connect,

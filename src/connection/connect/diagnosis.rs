@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::agreement;
+use super::refusal::Refusal;
 use super::tcp_table::{self, State};
 use crate::connection::devices::Interfaces;
 use crate::connection::resources::Resources;
@@ -99,10 +99,8 @@ impl Diagnosis {
     }
 
     fn explain(&self, status: Status, cause: &str, logged: Option<String>) -> Error {
-        if let Side::Listener(Some(ClientId { ucx: (major, minor), .. })) = self.side
-            && (major, minor) != self.resources.network().client_id().ucx
-        {
-            return agreement::other_release(self.peer, (major.into(), minor.into()));
+        if let Some(refusal) = Refusal::received(status) {
+            return refusal.explain(self.resources.network().client_id(), self.peer);
         }
         let logged = logged.map_or(String::new(), |text| format!("; UCX logged: {text}"));
         let verb = if self.listened() { "accept" } else { "connect to" };
@@ -132,8 +130,8 @@ impl Diagnosis {
             _ => {
                 let version = ucp::load().map(|ucx| ucx.version.to_string()).unwrap_or_default();
                 return format!(
-                    "the handshake broke off, as it does between UCX releases (this is {version}); \
-                     the listener's log has the cause, and names both if they differ"
+                    "the handshake broke off, as it does between different UCX releases; install \
+                     this one, {version}, on both sides"
                 );
             }
         };

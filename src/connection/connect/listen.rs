@@ -8,14 +8,15 @@ use tokio::task::JoinSet;
 
 use super::diagnosis::{Diagnosis, Side};
 use super::handshake::{self, Start};
-use super::{agreement, socket};
+use super::refusal::Refusal;
+use super::socket;
 use crate::connection::any::Connection;
 use crate::connection::descriptors;
 use crate::connection::devices::{self, Interfaces};
 use crate::connection::resources::Resources;
 use crate::progress::{Listener, Request, shutdown};
 use crate::protocol::hello::ClientId;
-use crate::ucp::{Complaints, Status};
+use crate::ucp::{Complaints, Status, UcxSocket};
 use crate::{ErrorKind, Result, error};
 
 pub(crate) async fn bind(resources: &Resources, address: SocketAddr) -> Result<Listener> {
@@ -64,6 +65,7 @@ pub(crate) fn admit(
                     if pending < resources.config().pending_connections {
                         handshakes.spawn(accept(resources.clone(), address, request));
                     } else {
+                        shed(address, &request, Refusal::Backlog);
                         tracing::warn!(
                             "a client was refused: {pending} are waiting already; accept sooner, \
                              or raise `max_pending_connections`"
@@ -81,13 +83,25 @@ async fn accept(
     request: Request,
 ) -> Result<Connection> {
     // To wait for room would be to hold the client's socket, and so to make the shortage worse.
-    let reservation = descriptors::CONNECTION.try_reserve()?;
+    let reservation = descriptors::CONNECTION
+        .try_reserve()
+        .inspect_err(|_| shed(listening, &request, Refusal::Descriptors))?;
     let (busy, client) = (resources.census().busy(), request.client());
-    let client_id = ClientId::decode(request.client_id());
-    if let Some(theirs) = client_id {
-        agreement::check_request(resources.network().client_id(), theirs, client)?;
-    }
     let socket = socket::adopt(&resources, listening.port(), client).await;
+    let (ours, client_id) =
+        (resources.network().client_id(), ClientId::decode(request.client_id()));
+    // Any other client would take the status for one of UCX's.
+    let tell = |refusal: Option<Refusal>| {
+        if let (Some(refusal), Some(socket), Some(_)) = (refusal, &socket, client_id) {
+            refusal.send(socket);
+        }
+    };
+    if let Some(theirs) = client_id
+        && let Some(refusal) = Refusal::between(ours, theirs)
+    {
+        tell(Refusal::between(theirs, ours));
+        return Err(refusal.explain(ours, client));
+    }
 
     let source = devices::source_for(client).ok();
     let bound = Some(listening.ip()).filter(|ip| !ip.is_unspecified());
@@ -95,7 +109,9 @@ async fn accept(
         .or_else(|| socket.as_ref()?.local_ip())
         .or(source)
         .ok_or_else(|| error!(Unreachable, "this host has no route to {client}; see `ip route`"))?;
-    let worker = handshake::assign(&resources, local, source.unwrap_or(local), client).await?;
+    let worker = handshake::assign(&resources, local, source.unwrap_or(local), client)
+        .await
+        .inspect_err(|error| tell(Refusal::for_lack_of_worker(error)))?;
 
     let (diagnosis, complaints) = (
         Diagnosis::new(&resources, local, client, Side::Listener(client_id)),
@@ -106,4 +122,13 @@ async fn accept(
         .map_err(|status| diagnosis.refused(status, complaints))?;
     handshake::establish(resources, Start { control, worker, socket, diagnosis, reservation, busy })
         .await
+}
+
+/// Tells a client why an overloaded listener refuses it, if that takes no search for its socket.
+fn shed(listening: SocketAddr, request: &Request, refusal: Refusal) {
+    if ClientId::decode(request.client_id()).is_some()
+        && let Some(socket) = UcxSocket::guess((listening.port(), request.client()))
+    {
+        refusal.send(&socket);
+    }
 }
