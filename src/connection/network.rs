@@ -142,6 +142,7 @@ impl NetworkWorkers {
         let (range, addresses) = (PortRange::new(&self.settings), devices.addresses());
         let need = if further { &descriptors::WORKER } else { &descriptors::FIRST_WORKER };
         let _reservation = need.try_reserve()?;
+        self.check_connection_manager()?;
         let allowed = !further || range.has_spare(addresses);
         for port in range.free(addresses).take_while(|_| allowed) {
             let context = open_context(&self.settings, &devices, Some(port))?;
@@ -178,6 +179,21 @@ impl NetworkWorkers {
             ),
             None => error!(AddressInUse, "no port is free; widen `net.ipv4.ip_local_port_range`"),
         })
+    }
+
+    /// UCX crashes if it is asked to connect and has none.
+    fn check_connection_manager(&self) -> Result<()> {
+        let works = |name: &str| {
+            ["tcp", "*"].contains(&name) || name == "rdmacm" && self.trial.has_rdmacm()
+        };
+        match settings::users_choice(&self.settings, &["SOCKADDR_TLS_PRIORITY"]) {
+            Some(Setting { value, .. }) if !value.split(',').any(works) => Err(error!(
+                UcxUnavailable,
+                "UCX_SOCKADDR_TLS_PRIORITY is {value:?}, which names no connection manager that UCX \
+                 has on this host; add `tcp` to it"
+            )),
+            _ => Ok(()),
+        }
     }
 }
 

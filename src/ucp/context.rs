@@ -1,6 +1,7 @@
 //! A UCP context: one choice of transports and settings.
 
 use std::ffi::CString;
+use std::path::Path;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 use std::{io, slice};
@@ -104,6 +105,12 @@ impl Context {
         let is_local = |name: &String| LOCAL.iter().any(|start| name.starts_with(start));
         // If it cannot be asked, connecting will tell.
         self.transports().map_or(true, |all| !all.iter().all(is_local))
+    }
+
+    /// Whether its workers can open the RDMA connection manager.
+    pub(crate) fn has_rdmacm(&self) -> bool {
+        let is_loaded = |text: String| text.lines().any(|line| line.ends_with(" rdmacm"));
+        Path::new("/dev/infiniband/rdma_cm").exists() && self.describe().map_or(true, is_loaded)
     }
 
     /// Each transport with its device, such as `tcp/lo`.

@@ -60,6 +60,7 @@ impl Status {
     pub(crate) const NO_DEVICE: Self = Self(sys::UCS_ERR_NO_DEVICE);
     pub(crate) const REJECTED: Self = Self(sys::UCS_ERR_REJECTED);
     pub(crate) const UNSUPPORTED: Self = Self(sys::UCS_ERR_UNSUPPORTED);
+    pub(crate) const TOO_SMALL: Self = Self(sys::UCS_ERR_BUFFER_TOO_SMALL);
     pub(crate) const INVALID: Self = Self(sys::UCS_ERR_INVALID_PARAM);
 
     /// The status that `error` was [made](Self::explain) from.

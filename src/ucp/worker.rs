@@ -54,9 +54,14 @@ impl Worker {
         unless_exiting(|| Self::create(context, client_id))
             .ok_or_else(|| error!(Shutdown, "the process is exiting"))?
             .map_err(|status| {
-                let remedy = "check the limit on open files (`ulimit -n`) and free memory";
-                let remedy = &complaints.on_this_thread().unwrap_or(remedy.into());
-                status.explain(ErrorKind::Other, "cannot create a UCX worker", remedy)
+                let remedy = match complaints.on_this_thread() {
+                    Some(logged) if status == Status::INVALID => {
+                        format!("{logged}; correct that setting, in the environment or in ucx.conf")
+                    }
+                    Some(logged) => logged,
+                    None => "check the limit on open files (`ulimit -n`) and free memory".into(),
+                };
+                status.explain(ErrorKind::Other, "cannot create a UCX worker", &remedy)
             })
     }
 

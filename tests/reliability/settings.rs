@@ -200,6 +200,25 @@ fn transports_that_this_host_lacks_are_named_at_the_start() {
 }
 
 #[test]
+fn a_setting_with_which_ucx_cannot_connect_is_named() {
+    let (server, client) = (echo_server(), client());
+    run(async {
+        let server = server.spawn((Link::Tcp, ANY_PORT));
+        let address = server.hear().await;
+        for (name, value, words) in [
+            ("UCX_SOCKADDR_TLS_PRIORITY", "sockcm", "UCX_SOCKADDR_TLS_PRIORITY is \"sockcm\""),
+            ("UCX_TCP_CM_PRIV_DATA_LEN", "8", "UCX_TCP_CM_PRIV_DATA_LEN"),
+            ("UCX_TCP_TX_SEG_SIZE", "1M", "TX segment size"),
+        ] {
+            let told: String = client.env(name, value).spawn((Link::Tcp, address)).hear().await;
+            assert!(told.contains(words), "{told}");
+        }
+        let second = client.env("UCX_SOCKADDR_TLS_PRIORITY", "sockcm,tcp");
+        assert_eq!(second.spawn((Link::Tcp, address)).hear::<String>().await, "TCP");
+    });
+}
+
+#[test]
 fn a_value_that_ucx_cannot_read_is_quoted_from_its_log() {
     let starter = Role::new(async |_, ()| {
         assert_mentions(&Link::Tcp.builder().build().unwrap_err(), &["RNDV_SCHEME", "sideways"]);

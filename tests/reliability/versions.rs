@@ -4,12 +4,28 @@ use std::env;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::common::{ANY_PORT, LARGE, assert_mentions, print_warnings, round_trip, serve_echoes};
+use crate::common::{
+    ANY_PORT, LARGE, PROMPTLY, assert_mentions, print_warnings, round_trip, serve_echoes,
+};
 use crate::support::{Link, Role, eventually, run, within};
 
 /// The variables that hold the other releases' prefixes.
 const OLDEST: &str = "UCX_COMM_TEST_UCX_1_18";
+const FAULTY: &str = "UCX_COMM_TEST_UCX_1_20";
 const NEWEST: &str = "UCX_COMM_TEST_UCX_1_22";
+
+#[test]
+#[ignore = "needs UCX 1.20"]
+fn the_loopback_fault_of_1_20_is_named() {
+    let both = Role::new(async |_, ()| {
+        let context = Link::Tcp.context();
+        let listener = context.listen(ANY_PORT).await.unwrap();
+        let error = within(PROMPTLY, context.connect(listener.local_addr())).await.unwrap_err();
+        assert_mentions(&error, &["UCX 1.20 cannot connect through `lo` alone"]);
+    });
+    let prefix = env::var_os(FAULTY).expect(FAULTY);
+    run(async { both.env("LIBUCX_DIR", prefix).spawn(()).join().await });
+}
 
 #[test]
 #[ignore = "needs UCX 1.18 and 1.22"]

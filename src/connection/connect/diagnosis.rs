@@ -82,6 +82,10 @@ impl Diagnosis {
         let Some(status) = Status::behind(&error) else { return error };
         let about = |words: &str| self.complaints.mentioning(words);
         let logged = about(&format!("{}:", self.peer.ip())).or_else(|| about(" transport to "));
+        if status == Status::TOO_SMALL {
+            let cause = "UCX_TCP_CM_PRIV_DATA_LEN leaves no room for UCX's address; unset it";
+            return self.explain(status, cause, about("private data"));
+        }
         // UCX has this one status for a refusal of either connection.
         if status == Status::NOT_CONNECTED && !self.listened() && !self.is_listening().await {
             return self.explain(
