@@ -18,6 +18,7 @@ mod host;
 mod inbox;
 mod landing;
 mod link;
+mod lookups;
 mod native;
 mod network;
 mod peer;
@@ -25,6 +26,7 @@ mod python;
 mod resources;
 mod stats;
 mod taken;
+mod tcp_table;
 mod teardown;
 mod workers;
 

@@ -7,6 +7,7 @@ use tokio::runtime::Handle;
 
 use super::census::Census;
 use super::config::Config;
+use super::lookups::Lookups;
 use super::network::NetworkWorkers;
 use super::workers::LocalWorkers;
 use crate::memory::{DevicePool, HostPool, PoolOptions, Staging};
@@ -29,6 +30,7 @@ pub(crate) struct Resources {
     /// For frames that are placed on other GPUs.
     other_device_pools: Mutex<Vec<DevicePool>>,
     census: Census,
+    lookups: Lookups,
     staging: Arc<Staging>,
     warned_of_staging: Once,
 }
@@ -65,6 +67,7 @@ impl Resources {
             device_pool,
             other_device_pools: Mutex::default(),
             census: Census::default(),
+            lookups: Lookups::default(),
         };
         Ok((Arc::new(resources), stopped))
     }
@@ -88,6 +91,10 @@ impl Resources {
 
     pub(super) fn local_workers(&self) -> Option<&Arc<LocalWorkers>> {
         self.local.as_ref()
+    }
+
+    pub(super) fn lookups(&self) -> &Lookups {
+        &self.lookups
     }
 
     pub(crate) fn host_pool(&self) -> &HostPool {

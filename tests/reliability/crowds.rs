@@ -19,7 +19,8 @@ const USUAL_LIMIT: [&str; 2] = ["prlimit", "--nofile=1024"];
 #[test]
 fn every_link_among_many_processes_gets_shared_memory_and_is_cheap() {
     let member = Role::new(async |parent, size: usize| {
-        let context = Link::SharedMemory.context();
+        // Thousands of handshakes share however few cores there are.
+        let context = Link::SharedMemory.builder().connect_timeout(Duration::MAX).build().unwrap();
         let listener = context.listen(ANY_PORT).await.unwrap();
         parent.tell(listener.local_addr());
         let earlier: Vec<SocketAddr> = parent.hear().await;
@@ -103,6 +104,8 @@ fn a_client_that_makes_too_many_connections_at_once_is_refused_some_and_recovers
         let context = Link::Tcp.context();
         let links = flood(&context, address, 600, ErrorKind::LimitExceeded).await;
         assert!(links.len() > 400, "only {} connections fitted", links.len());
+        let threads = std::fs::read_dir("/proc/self/task").unwrap().count();
+        assert!(threads < 20, "the handshakes took {threads} threads");
         join_all(links.iter().map(Endpoint::close)).await;
         eventually(|| descriptors(process::id()) < 100).await;
         assert_echoes(&context.connect(address).await.unwrap()).await;

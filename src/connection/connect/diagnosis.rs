@@ -11,11 +11,11 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::refusal::Refusal;
-use super::tcp_table::{self, State};
 use crate::connection::devices::Interfaces;
 use crate::connection::resources::Resources;
+use crate::connection::tcp_table::State;
 use crate::protocol::hello::ClientId;
-use crate::ucp::{self, Complaints, Status, UcxSocket};
+use crate::ucp::{self, Complaints, Status};
 use crate::{Error, ErrorKind, error};
 
 /// How long the second connection may take: long enough for its first two packets to be lost.
@@ -134,8 +134,9 @@ impl Diagnosis {
             _ => {
                 let version = ucp::load().map(|ucx| ucx.version.to_string()).unwrap_or_default();
                 return format!(
-                    "the handshake broke off, as it does between different UCX releases; install \
-                     this one, {version}, on both sides"
+                    "the handshake broke off; if the peer has another UCX release, install {version} \
+                     there; if the port is forwarded, as by Docker's `-p` or `ssh -L`, use the peer's \
+                     own address, since UCX makes a second connection"
                 );
             }
         };
@@ -174,13 +175,16 @@ impl Diagnosis {
         local: Option<SocketAddr>,
         data_port: Option<u16>,
     ) -> Option<Error> {
-        let (local, peer, listened) = (local?, self.peer, self.listened());
-        let look = move || {
-            let first = UcxSocket::search((local.port(), peer)).ok()??;
-            (listened || first.has_received()).then(tcp_table::connections)
-        };
-        let mut sockets = self.resources.runtime().spawn_blocking(look).await.ok()??;
-        sockets.retain(|one| one.peer.ip() == peer.ip() && one.peer != peer);
+        // Within a host it is only ever slow, and to look would make a crowd of them slower.
+        let (local, peer) = (local.filter(|_| self.is_remote())?, self.peer);
+        let lookups = self.resources.lookups();
+        let has_answered = lookups.socket(local.port(), peer).await.ok()??.has_received();
+        if !has_answered {
+            return None;
+        }
+        let all = lookups.connections().await?;
+        let sockets: Vec<_> =
+            all.iter().filter(|one| one.peer.ip() == peer.ip() && one.peer != peer).collect();
 
         let dialling = sockets.iter().find(|one| one.state == State::Connecting);
         let awaited = data_port.filter(|&port| {

@@ -9,7 +9,6 @@ mod refusal;
 mod shared_memory;
 mod socket;
 mod stream;
-mod tcp_table;
 
 pub(crate) use dial::{dial, resolve};
 pub(crate) use listen::{admit, bind};

@@ -11,14 +11,7 @@ pub(super) async fn adopt(resources: &Resources, port: u16, peer: SocketAddr) ->
     let warn = |cause: &std::io::Error| {
         tracing::warn!("a cut link to {peer} may go unnoticed: cannot set keep-alive: {cause}");
     };
-    let socket = match UcxSocket::guess((port, peer)) {
-        Some(socket) => socket,
-        None => {
-            let search =
-                resources.runtime().spawn_blocking(move || UcxSocket::search((port, peer)));
-            search.await.ok()?.inspect_err(warn).ok()??
-        }
-    };
+    let socket = resources.lookups().socket(port, peer).await.inspect_err(warn).ok()??;
     socket.keep_from_children();
     if socket.local_ip() != Some(peer.ip())
         && let Err(cause) = socket.keep_alive(resources.config().dead_peer_timeout)
