@@ -4,7 +4,8 @@ use bytes::{Bytes, BytesMut};
 
 use super::cuda::Event;
 use super::region::{PageList, Span};
-use super::{Frame, HostBuffer, Keep, Lease};
+use super::uses::Use;
+use super::{Frame, HostBuffer, Lease};
 use crate::Result;
 
 /// Memory that can be sent. The trait is sealed; wrap other memory in `Bytes::from_owner` or in a
@@ -18,8 +19,8 @@ pub trait SendBuffer: Readable {}
 /// Its capacity is its length in bytes, which a receive leaves unchanged.
 pub trait RecvBuffer: SendBuffer + Writable {}
 
-/// Memory that can become a [`Frame`] without a copy: every [`SendBuffer`] but
-/// [`Pages`](super::Pages).
+/// Memory that can become a [`Frame`]: every [`SendBuffer`]. Nothing is copied, except host
+/// [`Pages`](super::Pages) of up to 32 KiB in all.
 pub trait IntoFrame: SendBuffer {
     /// Freezes the buffer. The frame is ordered after the work now queued on its CUDA stream.
     fn into_frame(mut self) -> Frame {
@@ -65,12 +66,20 @@ pub struct Location {
     pub(super) pages: Option<PageList>,
     pub(super) ready: Vec<Event>,
     /// Held for as long as the memory may be touched.
-    pub(super) in_use: Option<Keep>,
+    pub(super) in_use: Option<Box<Use>>,
 }
 
 impl Location {
     pub(super) fn new(span: Span, ready: Vec<Event>) -> Self {
         Self { span, pages: None, ready, in_use: None }
+    }
+
+    /// Keeps only `span`, which lies within the present one, or only `pages` of that.
+    pub(super) fn narrow(self, span: Span, pages: Option<PageList>) -> Self {
+        if let Some(in_use) = &self.in_use {
+            in_use.narrow(span, pages.clone());
+        }
+        Self { span, pages, ..self }
     }
 }
 
@@ -177,13 +186,14 @@ impl Readable for Frame {
     }
 
     fn byte_len(&self) -> Option<usize> {
-        Some(self.len())
+        (!matches!(self, Self::Paged(_))).then(|| self.len())
     }
 
     fn location(&mut self) -> Location {
         match self {
             Self::Host(bytes) => bytes.location(),
             Self::Device(frame) => frame.location(),
+            Self::Paged(frame) => frame.location(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Chooses the path of every frame, from what the link can do and what the message holds.
 //!
-//! Nothing here does I/O, and every size at which the path changes is here. The tests at the end are
+//! Nothing here does I/O, and every size at which the path changes is here. Its tests are
 //! the table of paths.
 
 use std::time::Duration;
@@ -28,6 +28,8 @@ const DEVICE_CHUNK: u8 = 28;
 const UNSTAGED_DEVICE_CHUNK: u8 = 29;
 /// Only as many device chunks are staged as fit in this, or one.
 const DEVICE_STAGING: usize = 512 * MIB;
+/// As a power of two, for a send that finds no room to stage. No smaller chunk can be announced.
+const LEANEST_CHUNK: u8 = 16;
 /// How many whole chunks are in flight, and how many requests if they are smaller.
 pub(super) const CHUNKS_IN_FLIGHT: usize = 4;
 pub(super) const REQUESTS_IN_FLIGHT: usize = 64;
@@ -153,7 +155,9 @@ pub(crate) fn message(
             _ => all_small = false,
         }
     }
-    if all_small && inline <= INLINE {
+    // From version 3 the padding takes nothing from what is sent without waiting.
+    let ignores_padding = link.version >= 3 && copied <= INLINE;
+    if all_small && (inline <= INLINE || ignores_padding) {
         let totals = Totals { payload: copied, inline, ..Totals::default() };
         return (all_inline(frames.map(|frame| frame.len)), totals);
     }
@@ -161,7 +165,11 @@ pub(crate) fn message(
     let below = if link.transport == Transport::Tcp { 256 * KIB } else { 16 * KIB };
     let mut packer = Packer {
         inline: 0,
-        most_inline: if copied > INLINE { INLINE_BESIDE_BULK } else { INLINE },
+        most_inline: match copied {
+            _ if ignores_padding => inline,
+            ..=INLINE => INLINE,
+            _ => INLINE_BESIDE_BULK,
+        },
         packs: [(Packing { below, up_to: MIB }, 0), (DEVICE_PACKING, 0)],
     };
     let mut totals = Totals::default();
@@ -189,7 +197,8 @@ impl Packer {
         if len == 0 {
             return FramePath::Inline;
         }
-        if kind == Host && descriptor::inline_offset(self.inline) + len <= self.most_inline {
+        let fits = descriptor::inline_offset(self.inline) + len <= self.most_inline;
+        if kind == Host && len <= INLINE && fits {
             self.inline = descriptor::inline_offset(self.inline) + len;
             return FramePath::Inline;
         }
@@ -250,6 +259,16 @@ pub(crate) fn bulk(
         }
     }
     bulk
+}
+
+/// The next best way to send bulk data that has found no room to stage: device data by way of the
+/// host, and then in small chunks. `None` for that last way, to which the cap does not apply.
+pub(super) fn leaner(bulk: Bulk) -> Option<Bulk> {
+    match bulk {
+        Bulk { staged: false, .. } => Some(Bulk { staged: true, ..bulk }),
+        Bulk { host_chunk: LEANEST_CHUNK, .. } => None,
+        _ => Some(Bulk { host_chunk: LEANEST_CHUNK, ..bulk }),
+    }
 }
 
 /// The sixteenths at which both sides finish together. Reading scattered pieces is slow, as the kernel
