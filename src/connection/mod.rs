@@ -20,6 +20,7 @@ mod in_flight;
 mod inbox;
 mod landing;
 mod link;
+mod lookups;
 mod native;
 mod network;
 mod peer;
@@ -27,6 +28,7 @@ mod python;
 mod resources;
 mod stats;
 mod taken;
+mod tcp_table;
 mod teardown;
 mod workers;
 

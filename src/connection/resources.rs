@@ -7,6 +7,7 @@ use tokio::runtime::Handle;
 
 use super::census::Census;
 use super::config::Config;
+use super::lookups::Lookups;
 use super::network::NetworkWorkers;
 use super::workers::LocalWorkers;
 use crate::memory::{DevicePool, HostPool, PoolOptions, Staging};
@@ -14,7 +15,7 @@ use crate::progress::{Poller, shutdown};
 use crate::same_host::Lender;
 use crate::transfer::Route;
 use crate::ucp::settings::{self, Setting};
-use crate::{Result, error};
+use crate::{Result, error, ucp};
 
 pub(crate) struct Resources {
     config: Config,
@@ -29,6 +30,7 @@ pub(crate) struct Resources {
     /// For frames that are placed on other GPUs.
     other_device_pools: Mutex<Vec<DevicePool>>,
     census: Census,
+    lookups: Lookups,
     staging: Arc<Staging>,
     warned_of_staging: Once,
 }
@@ -65,6 +67,7 @@ impl Resources {
             device_pool,
             other_device_pools: Mutex::default(),
             census: Census::default(),
+            lookups: Lookups::default(),
         };
         Ok((Arc::new(resources), stopped))
     }
@@ -88,6 +91,10 @@ impl Resources {
 
     pub(super) fn local_workers(&self) -> Option<&Arc<LocalWorkers>> {
         self.local.as_ref()
+    }
+
+    pub(super) fn lookups(&self) -> &Lookups {
+        &self.lookups
     }
 
     pub(crate) fn host_pool(&self) -> &HostPool {
@@ -150,11 +157,21 @@ impl Resources {
         if self.has_cuda() {
             return Ok(());
         }
+        let module = ucp::load()?.path.with_file_name("ucx/libuct_cuda.so.0");
+        let cause = if !cfg!(feature = "cuda") {
+            "this build of ucx-comm lacks the `cuda` feature; turn that on"
+        } else if !settings::allows_device_copies(&self.settings) {
+            "UCX_TLS lacks cuda_copy; add `cuda_copy,cuda_ipc` to it"
+        } else if settings::users_choice(&self.settings, &["MODULES"]).is_some() {
+            "UCX_MODULES is set, and may leave out `cuda`; unset it"
+        } else if !module.exists() {
+            "it has no CUDA module; install a UCX built with CUDA (`pip install libucx-cu12`)"
+        } else {
+            "it sees no GPU; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+        };
         Err(error!(
             Unsupported,
-            "the loaded UCX cannot move device memory: it has no CUDA module, sees no GPU, or UCX_TLS \
-             lacks cuda_copy; add `cuda_copy,cuda_ipc` to UCX_TLS, install a UCX built with CUDA \
-             (`pip install libucx-cu12`), or use a host buffer"
+            "the loaded UCX cannot move device memory: {cause}, or use a host buffer"
         ))
     }
 

@@ -10,12 +10,12 @@ use std::time::Duration;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use super::agreement;
-use super::tcp_table::{self, State};
+use super::refusal::Refusal;
 use crate::connection::devices::Interfaces;
 use crate::connection::resources::Resources;
+use crate::connection::tcp_table::State;
 use crate::protocol::hello::ClientId;
-use crate::ucp::{self, Complaints, Status, UcxSocket};
+use crate::ucp::{self, Complaints, Status};
 use crate::{Error, ErrorKind, error};
 
 /// How long the second connection may take: long enough for its first two packets to be lost.
@@ -63,6 +63,10 @@ impl Diagnosis {
         self.side != Side::Client
     }
 
+    pub(super) fn is_remote(&self) -> bool {
+        self.local != self.peer.ip()
+    }
+
     /// UCX has refused, just now and on this thread, to make an endpoint.
     pub(super) fn refused(&self, status: Status, complaints: Complaints) -> Error {
         self.explain(status, &self.early_cause(status), complaints.on_this_thread())
@@ -78,6 +82,10 @@ impl Diagnosis {
         let Some(status) = Status::behind(&error) else { return error };
         let about = |words: &str| self.complaints.mentioning(words);
         let logged = about(&format!("{}:", self.peer.ip())).or_else(|| about(" transport to "));
+        if status == Status::TOO_SMALL {
+            let cause = "UCX_TCP_CM_PRIV_DATA_LEN leaves no room for UCX's address; unset it";
+            return self.explain(status, cause, about("private data"));
+        }
         // UCX has this one status for a refusal of either connection.
         if status == Status::NOT_CONNECTED && !self.listened() && !self.is_listening().await {
             return self.explain(
@@ -95,10 +103,8 @@ impl Diagnosis {
     }
 
     fn explain(&self, status: Status, cause: &str, logged: Option<String>) -> Error {
-        if let Side::Listener(Some(ClientId { ucx: (major, minor), .. })) = self.side
-            && (major, minor) != self.resources.network().client_id().ucx
-        {
-            return agreement::other_release(self.peer, (major.into(), minor.into()));
+        if let Some(refusal) = Refusal::received(status) {
+            return refusal.explain(self.resources.network().client_id(), self.peer);
         }
         let logged = logged.map_or(String::new(), |text| format!("; UCX logged: {text}"));
         let verb = if self.listened() { "accept" } else { "connect to" };
@@ -108,7 +114,7 @@ impl Diagnosis {
 
     /// Why a connection ends with `status` before anything has got through.
     fn early_cause(&self, status: Status) -> String {
-        let (listened, is_remote) = (self.listened(), self.local != self.peer.ip());
+        let (listened, is_remote) = (self.listened(), self.is_remote());
         let cause = match status {
             Status::CANCELED => "the listener or the context has gone",
             Status::RESET if listened => "it hung up in the handshake; see its error",
@@ -128,8 +134,9 @@ impl Diagnosis {
             _ => {
                 let version = ucp::load().map(|ucx| ucx.version.to_string()).unwrap_or_default();
                 return format!(
-                    "the handshake broke off, as it does between UCX releases (this is {version}); \
-                     the listener's log has the cause, and names both if they differ"
+                    "the handshake broke off; if the peer has another UCX release, install {version} \
+                     there; if the port is forwarded, as by Docker's `-p` or `ssh -L`, use the peer's \
+                     own address, since UCX makes a second connection"
                 );
             }
         };
@@ -168,13 +175,16 @@ impl Diagnosis {
         local: Option<SocketAddr>,
         data_port: Option<u16>,
     ) -> Option<Error> {
-        let (local, peer, listened) = (local?, self.peer, self.listened());
-        let look = move || {
-            let first = UcxSocket::search((local.port(), peer)).ok()??;
-            (listened || first.has_received()).then(tcp_table::connections)
-        };
-        let mut sockets = self.resources.runtime().spawn_blocking(look).await.ok()??;
-        sockets.retain(|one| one.peer.ip() == peer.ip() && one.peer != peer);
+        // Within a host it is only ever slow, and to look would make a crowd of them slower.
+        let (local, peer) = (local.filter(|_| self.is_remote())?, self.peer);
+        let lookups = self.resources.lookups();
+        let has_answered = lookups.socket(local.port(), peer).await.ok()??.has_received();
+        if !has_answered {
+            return None;
+        }
+        let all = lookups.connections().await?;
+        let sockets: Vec<_> =
+            all.iter().filter(|one| one.peer.ip() == peer.ip() && one.peer != peer).collect();
 
         let dialling = sockets.iter().find(|one| one.state == State::Connecting);
         let awaited = data_port.filter(|&port| {
@@ -196,9 +206,7 @@ impl Diagnosis {
     pub(super) fn timed_out(&self, connected: bool) -> Error {
         let (peer, limit) = (self.peer, self.resources.config().connect_timeout);
         let cause = match connected {
-            true => {
-                "it is stopped or is blocking its runtime, or else is not a ucx-comm or ucxx program"
-            }
+            true => "its runtime is standing still, or it is not a ucx-comm or ucxx program",
             false => "nothing answers there, so the host is down or a firewall closes that port",
         };
         error!(

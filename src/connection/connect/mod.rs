@@ -5,10 +5,10 @@ mod diagnosis;
 mod dial;
 mod handshake;
 mod listen;
+mod refusal;
 mod shared_memory;
 mod socket;
 mod stream;
-mod tcp_table;
 
 pub(crate) use dial::{dial, resolve};
 pub(crate) use listen::{admit, bind};
