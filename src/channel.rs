@@ -11,8 +11,10 @@ use futures::{Sink, Stream};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::task::JoinHandle;
+use tokio::task::coop::unconstrained;
 
 use crate::connection::{Connection, NativePeer};
+use crate::process::fork;
 use crate::progress::shutdown;
 use crate::{ByteStream, Error, ErrorKind, Incoming, Message, Result};
 
@@ -201,13 +203,14 @@ impl Sink<Message> for ChannelSender {
             return sent;
         }
         // It has a place in line now, and would hold up other senders if nobody flushed it.
-        self.sending = Some(self.half.peer.runtime().spawn(send));
+        self.sending = Some(self.half.peer.runtime().spawn(fork::task(send)));
         Ok(())
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let Some(send) = &mut self.sending else { return Poll::Ready(Ok(())) };
-        let sent = ready!(Pin::new(send).poll(cx));
+        fork::check()?;
+        let sent = ready!(Pin::new(&mut unconstrained(send)).poll(cx));
         self.sending = None;
         Poll::Ready(sent.unwrap_or_else(|_| Err(shutdown())))
     }

@@ -5,8 +5,10 @@ use std::path::Path;
 use std::sync::{Arc, Once};
 
 use tokio::runtime::{self, Handle};
+use tokio::task::coop::unconstrained;
 
 use crate::connection::{Config, Resources, dial, resolve};
+use crate::process::fork::{self, ProcessBound};
 use crate::progress::shutdown;
 use crate::{
     ContextBuilder, DevicePool, Endpoint, EndpointStats, Foreign, HostPool, Listener, Result,
@@ -19,7 +21,18 @@ use crate::{
 /// context is built, which needs its I/O and time drivers (`enable_all`). With no runtime, it gets a
 /// thread. Either way, the futures of this crate can be awaited on any executor.
 ///
+/// The driver needs its runtime to run. So to block a thread of that very runtime on a future of this
+/// crate, use `block_in_place` or a [`dedicated_thread`](ContextBuilder::dedicated_thread).
+///
 /// Listeners and connections keep it running after the last clone has been dropped.
+///
+/// # Forking
+///
+/// In a child that is forked while a context exists, every handle is inert: calls fail with
+/// [`Shutdown`](crate::ErrorKind::Shutdown), counters read zero, and dropping it or exiting leaves the
+/// parent alone. The child cannot build a context either, until it calls `exec`. Its copy of a lent
+/// frame, or of a buffer from the shared pool, shows the parent's memory, and so is worth reading only
+/// while the parent keeps its own unchanged.
 #[derive(Clone)]
 pub struct Context {
     resources: Arc<Resources>,
@@ -54,6 +67,11 @@ impl Context {
     ///
     /// Cancel-safe: nothing is left listening.
     pub async fn listen(&self, address: impl ToAddress) -> Result<Listener> {
+        fork::check()?;
+        without_budget(self.bind(address)).await
+    }
+
+    async fn bind(&self, address: impl ToAddress) -> Result<Listener> {
         let (first, others) = resolve(&self.resources, address.for_tokio()).await?;
         let mut outcome = Listener::bind(&self.resources, first).await;
         for address in others {
@@ -76,7 +94,8 @@ impl Context {
     ///
     /// Cancel-safe: the attempt is abandoned. The listener may see a connection that is then lost.
     pub async fn connect(&self, address: impl ToAddress) -> Result<Endpoint> {
-        dial(&self.resources, address.for_tokio()).await.map(Endpoint::new)
+        fork::check()?;
+        without_budget(dial(&self.resources, address.for_tokio())).await.map(Endpoint::new)
     }
 
     /// The pool in which host frames land, unless they came in their message's record.
@@ -164,6 +183,12 @@ impl Context {
     }
 }
 
+/// Tokio's locks and handles wait for the scheduler once a task has spent its budget, and the scheduler
+/// never runs while another executor is inside that task.
+fn without_budget<F: Future>(future: F) -> impl Future<Output = F::Output> {
+    unconstrained(future)
+}
+
 impl fmt::Debug for Context {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Context").field(self.info.ucx).finish()
@@ -180,11 +205,12 @@ impl Foreign {
     ///
     /// If UCX cannot pin the memory, or cannot move device memory.
     pub fn register(&self, context: &Context) -> Result<()> {
+        fork::check()?;
         self.keep_mapped(|region| {
             if region.device().is_some() {
                 context.resources.check_cuda()?;
             }
-            context.resources.network().register(region)
+            Ok(Arc::new(ProcessBound::new(context.resources.network().register(region)?)))
         })
     }
 }

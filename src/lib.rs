@@ -50,6 +50,7 @@ mod error;
 mod incoming;
 mod listener;
 mod memory;
+mod process;
 mod progress;
 #[cfg(not(feature = "internals"))]
 mod protocol;

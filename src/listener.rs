@@ -11,6 +11,7 @@ use futures::Stream;
 use tokio::task::JoinSet;
 
 use crate::connection::{Connection, Resources, admit, bind};
+use crate::process::fork::{self, ProcessBound};
 use crate::progress::{self, shutdown};
 use crate::{Endpoint, Result};
 
@@ -20,12 +21,14 @@ use crate::{Endpoint, Result};
 /// here. Dropping the last clone frees the port, and leaves accepted connections open.
 pub struct Listener {
     bound: Arc<Bound>,
-    connections: Pin<Box<Receiver<Connection>>>,
+    connections: ProcessBound<Pin<Box<Receiver<Connection>>>>,
+    /// As a stream, it has told a forked child that it cannot be used.
+    refused: bool,
 }
 
 struct Bound {
     socket: progress::Listener,
-    _task: JoinSet<()>,
+    _task: ProcessBound<JoinSet<()>>,
 }
 
 impl Listener {
@@ -33,9 +36,9 @@ impl Listener {
         let socket = bind(resources, address).await?;
         let (accepted, connections) = async_channel::unbounded();
         let mut task = JoinSet::new();
-        task.spawn_on(admit(resources.clone(), &socket, accepted), resources.runtime());
-        let bound = Arc::new(Bound { socket, _task: task });
-        Ok(Self { bound, connections: Box::pin(connections) })
+        task.spawn_on(fork::task(admit(resources.clone(), &socket, accepted)), resources.runtime());
+        let bound = Arc::new(Bound { socket, _task: ProcessBound::new(task) });
+        Ok(Self { bound, connections: ProcessBound::new(Box::pin(connections)), refused: false })
     }
 
     /// The address that it is bound to, with the real port.
@@ -47,12 +50,14 @@ impl Listener {
     ///
     /// # Errors
     ///
-    /// Only [`Shutdown`](crate::ErrorKind::Shutdown), once the context's runtime has gone.
+    /// Only [`Shutdown`](crate::ErrorKind::Shutdown), once the context's runtime has gone, or in a
+    /// forked child.
     ///
     /// # Cancel safety
     ///
     /// Cancel-safe: no connection is lost.
     pub async fn accept(&self) -> Result<Endpoint> {
+        fork::check()?;
         self.connections.recv().await.map(Endpoint::new).map_err(|_| shutdown())
     }
 }
@@ -62,6 +67,11 @@ impl Stream for Listener {
     type Item = Result<Endpoint>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if let Err(refusal) = fork::check() {
+            return Poll::Ready(
+                (!std::mem::replace(&mut self.refused, true)).then_some(Err(refusal)),
+            );
+        }
         self.connections.as_mut().poll_next(cx).map(|accepted| accepted.map(Endpoint::new).map(Ok))
     }
 }
@@ -70,7 +80,8 @@ impl Clone for Listener {
     fn clone(&self) -> Self {
         Self {
             bound: self.bound.clone(),
-            connections: Box::pin(Receiver::clone(&self.connections)),
+            connections: ProcessBound::new(Box::pin(Receiver::clone(&self.connections))),
+            refused: false,
         }
     }
 }

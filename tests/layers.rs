@@ -5,8 +5,17 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom. The files at the top of `src/`, the public handles, are above them all.
-const LAYERS: [&str; 8] =
-    ["error", "protocol", "memory", "ucp", "progress", "same_host", "transfer", "connection"];
+const LAYERS: [&str; 9] = [
+    "error",
+    "process",
+    "protocol",
+    "memory",
+    "ucp",
+    "progress",
+    "same_host",
+    "transfer",
+    "connection",
+];
 /// What `lib.rs` brings up from the bottom layer.
 const ERRORS: [&str; 5] = ["BufferError", "Error", "ErrorKind", "Result", "error"];
 

@@ -5,11 +5,20 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::watch;
+use tokio::task::coop::unconstrained;
 
 use super::stats::EndpointStats;
+use crate::process::fork::ProcessBound;
+use crate::progress::Inert;
 
 pub(super) trait Counted: Send + Sync {
     fn stats(&self) -> EndpointStats;
+}
+
+impl Inert for EndpointStats {
+    fn inert() -> Self {
+        Self::default()
+    }
 }
 
 /// Held from the start of a handshake to the end of the teardown.
@@ -17,8 +26,8 @@ pub(super) type Busy = watch::Receiver<()>;
 
 #[derive(Default)]
 pub(crate) struct Census {
-    counters: Mutex<Counters>,
-    busy: watch::Sender<()>,
+    counters: ProcessBound<Mutex<Counters>>,
+    busy: ProcessBound<watch::Sender<()>>,
 }
 
 #[derive(Default)]
@@ -33,7 +42,9 @@ impl Census {
     }
 
     pub(crate) async fn idle(&self) {
-        self.busy.closed().await;
+        if let Some(busy) = self.busy.own() {
+            unconstrained(busy.closed()).await;
+        }
     }
 
     /// The connection must be removed as it is dropped.
@@ -42,12 +53,15 @@ impl Census {
     }
 
     pub(super) fn remove(&self, id: u32, last: &EndpointStats) {
-        let mut counters = self.counters.lock();
+        let Some(mut counters) = self.counters.own().map(Mutex::lock) else { return };
         counters.live.remove(&id);
         counters.gone.add(last);
     }
 
     pub(crate) fn stats(&self) -> EndpointStats {
+        if self.counters.is_inherited() {
+            return EndpointStats::inert();
+        }
         loop {
             let (mut total, live) = {
                 let counters = self.counters.lock();

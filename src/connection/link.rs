@@ -10,7 +10,7 @@ use super::ending::Ending;
 use super::inbox::Source;
 use super::resources::Resources;
 use super::stats::EndpointStats;
-use crate::progress::{Deferred, Endpoint, Engine, Job, SessionRef, Waitable, shutdown};
+use crate::progress::{Deferred, Endpoint, Engine, Inert, Job, SessionRef, Waitable, shutdown};
 use crate::same_host::Remote;
 use crate::transfer::{Carrier, Direction, Moved, Route, Transfer};
 use crate::ucp::{EndpointId, Payload, Request, Status};
@@ -108,7 +108,7 @@ impl<S: PeerSession> Link<S> {
     }
 
     pub(super) fn close_reason(&self) -> Option<Error> {
-        self.session.with(|session, _| session.ending().reason().cloned())
+        self.session.with(|session, _| Ok(session.ending().reason().cloned())).unwrap_or_else(Some)
     }
 
     /// Starts a committed transfer at the call, and returns a future that observes it.
@@ -122,7 +122,7 @@ impl<S: PeerSession> Link<S> {
     }
 
     /// Waits until `check` gives a value, which it may after each step towards the end.
-    pub(super) async fn watch<T>(&self, mut check: impl FnMut(&mut S) -> Option<T>) -> T {
+    pub(super) async fn watch<T: Inert>(&self, mut check: impl FnMut(&mut S) -> Option<T>) -> T {
         self.session.wait(S::ENDING, |session, _, _| check(session)).await
     }
 

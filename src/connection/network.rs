@@ -16,7 +16,8 @@ use tokio::time::{sleep, timeout};
 use super::descriptors;
 use super::devices::{Devices, Interfaces};
 use crate::memory::{Keep, Region};
-use crate::progress::{Engine, Poller, shutdown};
+use crate::process::fork;
+use crate::progress::{Engine, Poller, spawn_blocking};
 use crate::protocol::hello::ClientId;
 use crate::ucp::settings::{self, Scope, Setting};
 use crate::ucp::{self, Complaints, DataPort, PortRange, Status, Worker};
@@ -110,8 +111,8 @@ impl NetworkWorkers {
         }
         let fallback = choose(true);
         let (workers, wanted, further) = (self.clone(), devices.clone(), fallback.is_some());
-        let starting = self.runtime.spawn_blocking(move || workers.start(wanted, further));
-        match starting.await.map_err(|_| shutdown())? {
+        let starting = spawn_blocking(&self.runtime, move || workers.start(wanted, further));
+        match starting.await? {
             Ok(worker) => {
                 let assignment = Assignment::new(&worker, busy);
                 self.workers.lock().push(worker);
@@ -155,7 +156,7 @@ impl NetworkWorkers {
             let _ = self.drivers.send(driver);
             let mut watchers = JoinSet::new();
             for &port in &ports {
-                watchers.spawn_on(watch_port(engine.clone(), port), &self.runtime);
+                watchers.spawn_on(fork::task(watch_port(engine.clone(), port)), &self.runtime);
             }
             let (devices, load, is_last) = (devices.clone(), Arc::default(), false.into());
             return Ok(Arc::new(NetworkWorker {

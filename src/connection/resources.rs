@@ -10,7 +10,8 @@ use super::config::Config;
 use super::network::NetworkWorkers;
 use super::workers::LocalWorkers;
 use crate::memory::{DevicePool, HostPool, PoolOptions, Staging};
-use crate::progress::{Poller, shutdown};
+use crate::process::fork::{self, ProcessBound};
+use crate::progress::{Poller, spawn_blocking};
 use crate::same_host::Lender;
 use crate::transfer::Route;
 use crate::ucp::settings::{self, Setting};
@@ -20,9 +21,9 @@ pub(crate) struct Resources {
     config: Config,
     runtime: Handle,
     settings: Vec<Setting>,
-    network: Arc<NetworkWorkers>,
+    network: ProcessBound<Arc<NetworkWorkers>>,
     /// `None` if this context shares memory with no peer.
-    local: Option<Arc<LocalWorkers>>,
+    local: Option<ProcessBound<Arc<LocalWorkers>>>,
     host_pool: HostPool,
     lender: Lender,
     device_pool: OnceLock<DevicePool>,
@@ -53,13 +54,14 @@ impl Resources {
         let resources = Self {
             local: shares
                 .then(|| LocalWorkers::new(&config, &settings, &runtime, &poller).ok())
-                .flatten(),
+                .flatten()
+                .map(ProcessBound::new),
             staging: Arc::default(),
             warned_of_staging: Once::new(),
             config,
             runtime,
             settings,
-            network,
+            network: ProcessBound::new(network),
             host_pool,
             lender,
             device_pool,
@@ -87,7 +89,7 @@ impl Resources {
     }
 
     pub(super) fn local_workers(&self) -> Option<&Arc<LocalWorkers>> {
-        self.local.as_ref()
+        self.local.as_deref()
     }
 
     pub(crate) fn host_pool(&self) -> &HostPool {
@@ -104,6 +106,7 @@ impl Resources {
 
     /// The first call starts the GPU's context, which can take a second.
     pub(crate) fn device_pool(&self) -> Result<&DevicePool> {
+        fork::check()?;
         if let Some(pool) = self.device_pool.get() {
             return Ok(pool);
         }
@@ -122,7 +125,7 @@ impl Resources {
     /// Opens the pool on a GPU, off the runtime.
     pub(super) async fn open_pool_on(self: &Arc<Self>, gpu: usize) -> Result<()> {
         let resources = self.clone();
-        let opening = self.runtime.spawn_blocking(move || {
+        let opening = spawn_blocking(&self.runtime, move || {
             if gpu == resources.config.device {
                 return resources.device_pool().map(drop);
             }
@@ -134,7 +137,7 @@ impl Resources {
             }
             Ok(())
         });
-        opening.await.map_err(|_| shutdown())?
+        opening.await?
     }
 
     pub(crate) fn census(&self) -> &Census {

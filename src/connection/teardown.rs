@@ -12,6 +12,7 @@ use super::link::{AnyLink, Link, PeerSession};
 use super::network::Assignment;
 use super::workers::LocalWorker;
 use crate::error;
+use crate::process::fork;
 use crate::progress::Endpoint;
 use crate::protocol::descriptor::bulk_tag;
 use crate::same_host::{Ledger, Lender};
@@ -87,7 +88,7 @@ impl Endpoints {
             let lender = link.resources().lender();
             lender.close_ledger(ledger);
             if ledger.is_being_written() {
-                tokio::spawn(release_when_quiet(ledger.clone(), lender.clone()));
+                tokio::spawn(fork::task(release_when_quiet(ledger.clone(), lender.clone())));
             }
         }
         link.session().with(|session, io| {

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::config::Config;
 use super::descriptors;
 use super::host::Host;
-use crate::progress::{Endpoint, Engine, Poller, shutdown};
+use crate::progress::{Endpoint, Engine, Poller, spawn_blocking};
 use crate::ucp::queue::{Backing, Queue};
 use crate::ucp::settings::{self, Setting};
 use crate::ucp::{self, Destination, Worker};
@@ -114,7 +114,7 @@ impl LocalWorkers {
         }
         let reservation = descriptors::WORKER.reserve(CONTENTION).await?;
         let (workers, slot) = (self.clone(), slot.permit.clone());
-        let starting = self.runtime.spawn_blocking(move || {
+        let starting = spawn_blocking(&self.runtime, move || {
             let _reservation = reservation;
             let mut worker = Worker::new(workers.context(queue)?)?;
             let address = worker.address().map_err(|status| {
@@ -123,7 +123,7 @@ impl LocalWorkers {
             let (engine, driver) = Engine::start(worker, &workers.poller, BURST)?;
             Ok((LocalWorker { engine, driver, _slot: slot }, address))
         });
-        starting.await.map_err(|_| shutdown())?
+        starting.await?
     }
 
     /// No two workers share a context at one time. UCX puts off the end of an aborted request until
@@ -162,6 +162,11 @@ impl LocalWorker {
     pub(super) fn connect(self, address: &[u8]) -> Result<(Endpoint, Self)> {
         let endpoint = Endpoint::open(&self.engine, Destination::Worker(address), true)
             .map_err(|status| status.explain(ErrorKind::Unreachable, "cannot attach", ""))?;
+        // UCX attaches the peer's buffers at the first long record, by when either process may have
+        // dropped the privileges for that. This one names no connection, so the peer ignores it.
+        if let Ok(worker) = self.engine.lock().worker() {
+            worker.send_record(endpoint.id(), &mut vec![0; 1024]);
+        }
         Ok((endpoint, self))
     }
 

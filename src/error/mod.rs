@@ -168,7 +168,8 @@ pub enum ErrorKind {
     Protocol,
     /// CUDA is missing or reported a failure.
     Cuda,
-    /// The runtime that drove the context has shut down.
+    /// The runtime that drove the context has shut down, or this process is a fork of the one that it
+    /// runs in.
     Shutdown,
     /// Anything else that UCX or the system reported.
     Other,

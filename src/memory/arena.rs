@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::options::Bounds;
 use super::region::Span;
 use super::{Keep, Region};
+use crate::process::fork::{self, ProcessBound};
 use crate::protocol::FileId;
 use crate::{Result, error};
 
@@ -44,7 +45,7 @@ pub(crate) struct Arena {
     name: &'static str,
     source: Box<dyn Fn(usize) -> Result<Slab> + Send + Sync>,
     bounds: Bounds,
-    state: Mutex<State>,
+    state: ProcessBound<Mutex<State>>,
 }
 
 #[derive(Default)]
@@ -70,12 +71,13 @@ impl Arena {
         if bounds.initial >= GRANULE {
             state.initial = Some(state.add(source(bounds.initial / GRANULE * GRANULE)?));
         }
-        Ok(Arc::new(Self { name, source: Box::new(source), bounds, state: Mutex::new(state) }))
+        let state = ProcessBound::new(Mutex::new(state));
+        Ok(Arc::new(Self { name, source: Box::new(source), bounds, state }))
     }
 
     pub(super) fn alloc(self: &Arc<Self>, len: usize) -> Result<Block> {
         let size = len.max(1).checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
-        let mut state = self.state.lock();
+        let mut state = self.state.own().ok_or_else(fork::refusal)?.lock();
         let span = match state.recent.take_if(|(_, recent)| *recent == size) {
             Some((span, _)) => Span { len, ..span },
             None => Span { len, ..self.carve(&mut state, size)? },
@@ -130,18 +132,20 @@ impl Arena {
 
     /// The file and offset of `bytes`, if they lie in a slab that a peer can map.
     pub(crate) fn locate(&self, bytes: &[u8]) -> Option<(FileId, usize)> {
-        let state = self.state.lock();
+        let state = self.state.own()?.lock();
         let slab = state.slab_of(bytes.as_ptr().addr())?;
         let offset = bytes.as_ptr().addr() - slab.span.address;
         (offset + bytes.len() <= slab.span.len).then_some((slab.file?, offset))
     }
 
     pub(super) fn trim(&self) {
-        self.state.lock().release_down_to(0);
+        if let Some(state) = self.state.own() {
+            state.lock().release_down_to(0);
+        }
     }
 
     pub(super) fn stats(&self) -> PoolStats {
-        self.state.lock().stats
+        self.state.own().map(|state| state.lock().stats).unwrap_or_default()
     }
 }
 
@@ -213,7 +217,7 @@ impl From<Block> for Region {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let mut state = self.arena.state.lock();
+        let Some(mut state) = self.arena.state.own().map(Mutex::lock) else { return };
         state.free_recent();
         state.recent = Some((self.span, self.size));
         state.stats.used -= self.size;

@@ -12,6 +12,7 @@ use super::cuda::Event;
 use super::region::Span;
 use super::{Device, IntoFrame, Keep, Location, RecvBuffer, Region, SendBuffer};
 use crate::Result;
+use crate::process::fork;
 
 /// Host or device memory from another allocator, as a buffer. Clones name the same memory.
 ///
@@ -139,7 +140,10 @@ impl Foreign {
     ///
     /// Cancel-safe: it only observes.
     pub async fn released(&self) {
-        self.memory.uses.closed().await;
+        // In a forked child, the transfers that it would wait for are the parent's.
+        if !fork::has_inherited_ucx() {
+            tokio::task::coop::unconstrained(self.memory.uses.closed()).await;
+        }
     }
 
     /// Keeps what `map` returns until the memory is about to be given up.
@@ -160,7 +164,7 @@ impl Readable for Foreign {
 
     fn location(&mut self) -> Location {
         let mut span = self.memory.span;
-        span.in_place |= !self.memory.registrations.lock().is_empty();
+        span.in_place |= !fork::has_inherited_ucx() && !self.memory.registrations.lock().is_empty();
         let handle = std::ptr::with_exposed_provenance_mut;
         let ready = span.device.and_then(|device| match self.order {
             Order::Ready => None,

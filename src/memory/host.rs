@@ -9,7 +9,8 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use super::arena::{Arena, Block, Slab};
 use super::region::Span;
-use super::{PoolOptions, PoolStats, Region, shared_file};
+use super::shared_slab::SharedSlab;
+use super::{PoolOptions, PoolStats, Region};
 use crate::{Result, error};
 
 /// The alignment of received host frames.
@@ -62,7 +63,8 @@ impl HostPool {
         self.arena.stats()
     }
 
-    /// Returns unused slabs to the system, but for the initial one.
+    /// Returns unused slabs to the system, but for the initial one. That includes slabs that were lent
+    /// from, which peers still have mapped.
     pub fn trim(&self) {
         self.reclaim();
         self.arena.trim();
@@ -101,11 +103,12 @@ pub(super) fn private_slab(len: usize) -> Result<Slab> {
 fn shareable_slab(len: usize) -> Result<Slab> {
     // Tried first, since a private mapping is refused at once if the machine cannot hold it.
     let fallback = private_slab(len)?;
-    match shared_file::create(len, len) {
-        Ok((file, id, map)) => {
-            let span = Span::host(map.as_mut_ptr(), len);
-            Ok(Slab { span, file: Some(id), _owner: Arc::new((file, map)) })
-        }
+    match SharedSlab::new(len) {
+        Ok((slab, id)) => Ok(Slab {
+            span: Span::host(slab.as_ptr(), len),
+            file: Some(id),
+            _owner: Arc::new(slab),
+        }),
         Err(cause) => {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {

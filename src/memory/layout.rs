@@ -239,7 +239,7 @@ impl Layout {
         let step = if on_gpu { from.len.max(1) } else { COPY_STEP };
         for start in (0..from.len).step_by(step) {
             if start > 0 {
-                tokio::task::yield_now().await;
+                crate::process::yielding::yield_now().await;
             }
             let mut moves = Vec::new();
             for (offset, source) in from.within(start..from.len.min(start + step)) {

@@ -19,6 +19,7 @@ mod message;
 mod options;
 mod region;
 pub(crate) mod shared_file;
+mod shared_slab;
 mod staging;
 mod subset;
 

@@ -40,7 +40,13 @@ pub(crate) fn reserve(file: &File, range: Range<usize>) -> io::Result<()> {
 /// Opens a file that `process` has made, which cannot shrink under a mapping.
 pub(crate) fn open(process: u32, id: FileId, write: bool) -> io::Result<File> {
     let path = format!("/proc/{process}/fd/{}", id.descriptor);
-    let file = OpenOptions::new().read(true).write(write).open(path)?;
+    let file = OpenOptions::new().read(true).write(write).open(path).map_err(|cause| {
+        if cause.kind() != io::ErrorKind::PermissionDenied {
+            return cause;
+        }
+        let remedy = "have each side drop its privileges only while no loan is on its way";
+        io::Error::new(cause.kind(), format!("{cause}; {remedy}"))
+    })?;
     if file.metadata()?.ino() != id.inode
         || !rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK)
     {

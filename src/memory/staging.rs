@@ -8,6 +8,7 @@ use super::arena::Arena;
 use super::options::Bounds;
 use super::{Device, Region, host};
 use crate::Result;
+use crate::process::fork;
 
 /// A kind of staging memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +25,7 @@ pub(crate) struct Staging(Mutex<Vec<(Stage, Arc<Arena>)>>);
 
 impl Staging {
     pub(crate) fn alloc(&self, stage: Stage, len: usize) -> Result<Region> {
+        fork::check()?;
         Ok(self.arena(stage)?.alloc(len)?.into())
     }
 

@@ -64,18 +64,23 @@ pub(super) enum Arming {
 
 impl Core {
     pub(super) fn new(worker: Worker, burst: u32) -> Self {
+        // The first call brings it to the loop.
+        Self { worker: Some(worker), watch: Watch::Armed, changed: true, burst, ..Self::stopped() }
+    }
+
+    /// One with no worker, which never calls the loop.
+    pub(super) fn stopped() -> Self {
         Self {
-            worker: Some(worker),
+            worker: None,
             sessions: Sessions::default(),
             later: Deferred::default(),
             jobs: VecDeque::new(),
-            // The first call brings it to the loop.
-            watch: Watch::Armed,
+            watch: Watch::Polling,
             spinning: false,
             spun: false,
             active: false,
-            changed: true,
-            burst,
+            changed: false,
+            burst: 0,
             misses: 0,
             skips: 0,
         }

@@ -14,6 +14,7 @@ use super::core::{Arming, Visit};
 use super::engine::{Call, Driver, Engine};
 use super::pace::{self, Competition};
 use super::spin::{Awaited, SpinPolicy};
+use crate::process::{fork, yielding};
 
 /// How often the loop checks that tasks are still progressing a worker themselves.
 const STANDBY: Duration = Duration::from_millis(1);
@@ -35,7 +36,7 @@ pub(super) fn start(runtime: &Handle, spin: Duration) -> Driver {
         competition: Competition::default(),
         invites_spinning: invites_spinning.clone(),
     };
-    runtime.spawn(progress.run());
+    runtime.spawn(fork::task(progress.run()));
     Driver::new(caller, invites_spinning, spin)
 }
 
@@ -76,6 +77,7 @@ enum Next {
 
 impl Loop {
     async fn run(mut self) {
+        yielding::learn_task_wakers().await;
         loop {
             let next = self.work();
             pace::yielded();

@@ -18,18 +18,23 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::task::JoinHandle;
+use tokio::task::coop::unconstrained;
 
+use super::blocking::spawn_blocking;
 use super::core::{Arming, Core, Visit, Watch};
 use super::job::Job;
 use super::pace;
 use super::poller::Poller;
+use crate::process::fork::{self, ProcessBound};
 use crate::ucp::{self, Freeze, Request, Worker};
 use crate::{Result, error};
 
 pub(crate) struct Engine {
-    core: Mutex<Core>,
+    core: ProcessBound<Mutex<Core>>,
+    /// What a forked child gets for `core`, which a thread of the parent may have been changing.
+    stand_in: Box<Mutex<Core>>,
     this: Weak<Self>,
-    driver: Driver,
+    driver: ProcessBound<Driver>,
     runtime: Handle,
     stopping: Notify,
 }
@@ -96,19 +101,20 @@ impl Engine {
             error!(Other from cause, "cannot wait on a UCX worker: {cause}; check the limit on open files")
         })?;
         let engine = Arc::new_cyclic(|this| Self {
-            core: Mutex::new(Core::new(worker, burst)),
+            core: ProcessBound::new(Mutex::new(Core::new(worker, burst))),
+            stand_in: Box::new(Mutex::new(Core::stopped())),
             this: this.clone(),
-            driver: poller.assign(),
+            driver: ProcessBound::new(poller.assign()),
             runtime: poller.runtime().clone(),
             stopping: Notify::new(),
         });
         ucp::freeze_at_exit(Arc::<Self>::downgrade(&engine));
         // Made here, so that the worker is shut down even if the task is never polled.
         let owner = Owner(engine.clone());
-        let task = engine.runtime.spawn(async move {
+        let task = engine.runtime.spawn(fork::task(async move {
             owner.0.pass_on_signals(descriptor).await;
-            let _ = tokio::task::spawn_blocking(move || drop(owner)).await;
-        });
+            let _ = spawn_blocking(&Handle::current(), move || drop(owner)).await;
+        }));
         Ok((engine, task))
     }
 
@@ -134,8 +140,17 @@ impl Engine {
 
     #[inline]
     pub(crate) fn lock(&self) -> Guard<'_> {
+        let Some(core) = self.core.own() else {
+            return Guard { engine: self, core: Some(self.stand_in.lock()) };
+        };
         crate::memory::bind_thread();
-        Guard { engine: self, core: Some(self.core.lock()) }
+        Guard { engine: self, core: Some(core.lock()) }
+    }
+
+    /// Whether this is a forked child's copy, which has no worker and no sessions.
+    #[inline(always)]
+    pub(super) fn is_inherited(&self) -> bool {
+        self.core.is_inherited()
     }
 
     pub(crate) fn post(&self, operation: impl FnOnce(&mut Worker) -> Request) -> Request {
@@ -260,21 +275,29 @@ impl Engine {
     ) -> Job<T> {
         let engine = self.clone();
         let builder = async_task::Builder::new().propagate_panic(true);
-        let (first, task) = builder.spawn(|()| future, move |job| engine.schedule(job));
+        // Any task may run a job, and what is left of that task's budget is no concern of the job's.
+        let (first, task) =
+            builder.spawn(|()| unconstrained(future), move |job| engine.schedule(job));
         pace::in_job(|| first.run());
         Job::new(task)
     }
 
     fn schedule(&self, job: Runnable) {
+        if self.is_inherited() {
+            return std::mem::forget(job);
+        }
         let refused = self.lock().schedule(job);
         if let Err(job) = refused {
             // Local copies outlive the worker. If the runtime has gone too, this drops the job.
-            self.runtime.spawn(async { job.run() });
+            self.runtime.spawn(fork::task(async { job.run() }));
         }
     }
 
     /// Waits for `job`, progressing the worker meanwhile. `None` if the runtime shut down first.
     pub(crate) fn poll_job<T>(&self, cx: &mut Context<'_>, job: &mut Job<T>) -> Poll<Option<T>> {
+        if self.is_inherited() {
+            return Poll::Ready(None);
+        }
         pace::took_a_while(cx.waker());
         if !job.is_finished() {
             let _ = self.poll_until(cx, WaitMode::Spin, |_, _| job.is_finished().then_some(()));
@@ -284,7 +307,9 @@ impl Engine {
 
     /// Has the worker destroyed.
     pub(crate) fn stop(&self) {
-        self.stopping.notify_one();
+        if !self.is_inherited() {
+            self.stopping.notify_one();
+        }
     }
 
     fn call(&self, watch: Watch) {

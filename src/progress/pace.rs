@@ -2,9 +2,10 @@
 //! other threads.
 
 use std::cell::Cell;
-use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
+
+use crate::process::yielding;
 
 /// How long a task may keep its thread.
 pub(crate) const SLICE: Duration = Duration::from_micros(100);
@@ -117,13 +118,13 @@ pub(crate) fn yielded() {
     SLICE_START.set(None);
 }
 
-/// Has the caller polled again soon: a job at the worker's next turn, and a task once tokio has
-/// looked at its timers and sockets, which a plain wake would put off for dozens of polls.
+/// Has the caller polled again soon: a job at the worker's next turn, and a task once its executor
+/// has seen to the others.
 pub(crate) fn poll_again(cx: &mut Context<'_>) {
     if IN_JOB.get() {
         cx.waker().wake_by_ref();
     } else {
-        let _ = pin!(tokio::task::yield_now()).poll(cx);
+        yielding::wake_soon(cx.waker());
     }
 }
 

@@ -8,6 +8,7 @@ use std::task::{Context, Poll, Waker};
 use super::core::Core;
 use super::deferred::Deferred;
 use super::engine::{Engine, WaitMode};
+use super::inert::Inert;
 use super::pace;
 use super::sessions::{Session, Sleepers};
 use super::wait::{WaitKey, WaitQueue};
@@ -61,12 +62,15 @@ impl<S: Waitable> SessionRef<S> {
         &self.engine
     }
 
-    pub(crate) fn with<T>(&self, action: impl FnOnce(&mut S, &mut Io<'_>) -> T) -> T {
+    pub(crate) fn with<T: Inert>(&self, action: impl FnOnce(&mut S, &mut Io<'_>) -> T) -> T {
+        if self.engine.is_inherited() {
+            return T::inert();
+        }
         self.within(&mut self.engine.lock(), |session, io, _| action(session, io))
     }
 
     /// Waits until `check` gives a value. It is told how many tasks are ahead of it in the queue.
-    pub(crate) async fn wait<T>(
+    pub(crate) async fn wait<T: Inert>(
         &self,
         reason: S::Reason,
         mut check: impl FnMut(&mut S, &mut Io<'_>, usize) -> Option<T>,
@@ -77,7 +81,7 @@ impl<S: Waitable> SessionRef<S> {
 
     /// A caller that gives up while this is pending must [`leave`](Self::leave).
     #[inline(always)]
-    pub(crate) fn poll_wait<T>(
+    pub(crate) fn poll_wait<T: Inert>(
         &self,
         cx: &mut Context<'_>,
         reason: S::Reason,
@@ -85,6 +89,9 @@ impl<S: Waitable> SessionRef<S> {
         key: &mut WaitKey,
         mut check: impl FnMut(&mut S, &mut Io<'_>, usize) -> Option<T>,
     ) -> Poll<T> {
+        if self.engine.is_inherited() {
+            return Poll::Ready(T::inert());
+        }
         if key.is_queued() {
             pace::resumed();
         } else if reason.yields_first() && pace::poll_proceed(cx).is_pending() {
@@ -110,7 +117,7 @@ impl<S: Waitable> SessionRef<S> {
 
     #[inline(always)]
     pub(crate) fn leave(&self, reason: S::Reason, key: &mut WaitKey) {
-        if key.is_queued() {
+        if key.is_queued() && !self.engine.is_inherited() {
             self.leave_queue(reason, key);
         }
     }
@@ -193,7 +200,7 @@ impl<'a, S: Waitable> Waiter<'a, S> {
     }
 
     #[inline(always)]
-    pub(crate) fn poll<T>(
+    pub(crate) fn poll<T: Inert>(
         &mut self,
         cx: &mut Context<'_>,
         check: impl FnMut(&mut S, &mut Io<'_>, usize) -> Option<T>,

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use bytes::Bytes;
 use memmap2::Mmap;
 
-use super::counters::{Counters, MOST_LOANS};
+use super::counters::{Counters, Slot};
 use crate::memory::shared_file;
 use crate::protocol::descriptor::Buffered;
 use crate::protocol::{FileId, LoanId};
@@ -35,13 +35,15 @@ impl Borrower {
 
     /// The lent bytes, in place. Dropping the last clone returns the loan.
     pub(crate) fn view(&mut self, loan: LoanId, len: usize) -> io::Result<Bytes> {
+        let out_of_bounds = || io::Error::other("the loan is out of bounds");
+        let slot = Slot::new(loan.slot).ok_or_else(out_of_bounds)?;
         let slab = self.slab(loan.slab)?;
         let range = loan.offset..loan.offset.saturating_add(len);
-        if loan.slot as usize >= MOST_LOANS || range.end > slab.len() {
-            return Err(io::Error::other("the loan is out of bounds"));
+        if range.end > slab.len() {
+            return Err(out_of_bounds());
         }
         let counters = self.counters.clone();
-        Ok(Bytes::from_owner(View { slab, range, counters, slot: loan.slot }))
+        Ok(Bytes::from_owner(View { slab, range, counters, slot }))
     }
 
     /// The `len` bytes that the peer has put in its send buffer. Dropping the last clone frees the room.
@@ -51,7 +53,7 @@ impl Borrower {
         len: usize,
     ) -> Option<Bytes> {
         let range = offset as usize..(offset as usize).checked_add(len)?;
-        self.counters.buffer(range.clone()).filter(|_| (slot as usize) < MOST_LOANS)?;
+        let slot = self.counters.buffer(range.clone()).and(Slot::new(slot))?;
         Some(Bytes::from_owner(BufferView { counters: self.counters.clone(), range, slot }))
     }
 
@@ -70,13 +72,15 @@ impl Borrower {
         }
         // A descriptor with a new file shows that the lender has released the old one.
         let crowded = self.slabs.len() >= MAPPINGS_KEPT;
-        self.slabs.retain(|(known, slab)| {
-            known.descriptor != id.descriptor && (!crowded || Arc::strong_count(slab) > 1)
+        let unwanted = self.slabs.extract_if(.., |(known, slab)| {
+            known.descriptor == id.descriptor || (crowded && Arc::strong_count(slab) == 1)
         });
+        unwanted.for_each(|(known, _)| self.counters.note_unmapped(known));
         // SAFETY: the file is sealed against shrinking, and views cover only what the lender has
         // frozen and leaves alone until the loan is returned. That much is trusted of a peer.
         let slab = Arc::new(unsafe { Mmap::map(&shared_file::open(self.lender, id, false)?) }?);
         self.slabs.push((id, slab.clone()));
+        self.counters.note_mapped(id);
         Ok(slab)
     }
 }
@@ -85,7 +89,7 @@ struct View {
     slab: Arc<Mmap>,
     range: Range<usize>,
     counters: Arc<Counters>,
-    slot: u32,
+    slot: Slot,
 }
 
 impl AsRef<[u8]> for View {
@@ -99,14 +103,14 @@ impl AsRef<[u8]> for View {
 
 impl Drop for View {
     fn drop(&mut self) {
-        self.counters.give_back(self.slot);
+        self.counters.return_loan(self.slot);
     }
 }
 
 struct BufferView {
     counters: Arc<Counters>,
     range: Range<usize>,
-    slot: u32,
+    slot: Slot,
 }
 
 impl AsRef<[u8]> for BufferView {
@@ -121,5 +125,29 @@ impl AsRef<[u8]> for BufferView {
 impl Drop for BufferView {
     fn drop(&mut self) {
         self.counters.give_back(self.slot);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::counters::MOST_LOANS;
+    use super::*;
+
+    #[test]
+    fn a_peer_cannot_name_a_reserved_slot() {
+        for buffer in [None, Some(4096)] {
+            let (counters, _file, id) = Counters::create(buffer).unwrap();
+            let (_slab_file, slab, _) = shared_file::create(4096, 4096).unwrap();
+            let mut borrower = Borrower::open(std::process::id(), id).unwrap();
+            // The last one for loans, the gate, and those that would lie in the notes and beyond.
+            let last = MOST_LOANS as u32 - 1;
+            for slot in [last, last + 1, last + 2, last + 2000, u32::MAX] {
+                let lent = borrower.view(LoanId { slot, slab, offset: 0 }, 8);
+                assert_eq!(lent.is_ok(), slot == last);
+                let buffered = borrower.buffered(Buffered { slot, offset: 0 }, 8);
+                assert_eq!(buffered.is_some(), slot == last && buffer.is_some());
+            }
+            assert!(counters.gate().is_empty() && counters.gate().read(|| ()).is_some());
+        }
     }
 }

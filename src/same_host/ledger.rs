@@ -6,17 +6,20 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 
-use super::counters::{BUFFER_START, Counters, MOST_LOANS};
+use super::access::Access;
+use super::counters::{BUFFER_START, Counters, MOST_LOANS, Slot};
 use super::gate::Gate;
 use super::send_buffer::{SendBuffer, Used};
 use crate::memory::{Arena, Keep, Layout, shared_file};
+use crate::process::fork::ProcessBound;
 use crate::protocol::descriptor::Buffered;
 use crate::protocol::{FileId, LoanId};
 
@@ -30,15 +33,18 @@ pub(crate) struct Ledger {
     id: FileId,
     arena: Arc<Arena>,
     cap: usize,
-    book: Mutex<Book>,
+    /// The peer's process, and how things stood when it opened the ledger.
+    borrower: OnceLock<(u32, Access)>,
+    book: ProcessBound<Mutex<Book>>,
 }
 
 #[derive(Default)]
 struct Book {
-    loans: Vec<Entry>,
+    /// By the number of their slot.
+    loans: FxHashMap<u32, Entry>,
     buffer: SendBuffer,
     /// Free slots, each with the value of its counter.
-    spare: Vec<(u32, u32)>,
+    spare: Vec<(Slot, u32)>,
     slots_used: u32,
     lent: usize,
     since_collect: usize,
@@ -53,16 +59,16 @@ impl Book {
     }
 
     /// A free slot, and the value of its counter.
-    fn take_slot(&mut self) -> (u32, u32) {
+    fn take_slot(&mut self) -> (Slot, u32) {
         self.spare.pop().unwrap_or_else(|| {
             self.slots_used += 1;
-            (self.slots_used - 1, 0)
+            (Slot::new(self.slots_used - 1).expect("the caller has checked `has_slot`"), 0)
         })
     }
 }
 
 struct Entry {
-    slot: u32,
+    slot: Slot,
     /// The counter's value until the loan is returned.
     counter: u32,
     bytes: Bytes,
@@ -72,16 +78,30 @@ impl Ledger {
     /// The peer may hold `cap` bytes of `arena` at a time. One of wire version 3 gets a send `buffer`.
     pub(super) fn new(arena: Arc<Arena>, cap: usize, buffer: Option<usize>) -> io::Result<Self> {
         let (counters, file, id) = Counters::create(buffer)?;
-        Ok(Self { counters, file, id, arena, cap, book: Mutex::default() })
+        Ok(Self {
+            counters,
+            file,
+            id,
+            arena,
+            cap,
+            borrower: OnceLock::new(),
+            book: ProcessBound::default(),
+        })
+    }
+
+    /// Names the process that is about to open the ledger.
+    pub(crate) fn note_borrower(&self, process: u32) {
+        self.borrower.get_or_init(|| (process, Access::of(process)));
     }
 
     pub(crate) fn id(&self) -> FileId {
         self.id
     }
 
-    /// Reserves `bytes` for the peer, if they are shareable and the peer is under its cap.
+    /// Reserves `bytes` for the peer, if they are shareable, and the peer can map them and is under its
+    /// cap.
     pub(crate) fn lend(&self, bytes: Bytes) -> Option<Loan<'_>> {
-        let (slab, offset) = self.arena.locate(&bytes)?;
+        let (slab, offset) = self.arena.locate(&bytes).filter(|&(slab, _)| self.can_map(slab))?;
         // Dropped after the lock is released, since `Bytes` can have any owner.
         let mut returned = Vec::new();
         let mut book = self.book.lock();
@@ -95,13 +115,19 @@ impl Ledger {
         }
         let (slot, counter) = book.take_slot();
         book.lent += bytes.len();
-        book.loans.push(Entry { slot, counter, bytes });
-        Some(Loan { ledger: Some(self), id: LoanId { slot, slab, offset } })
+        book.loans.insert(slot.number(), Entry { slot, counter, bytes });
+        Some(Loan { ledger: Some(self), slot, slab, offset })
+    }
+
+    /// A process that drops its privileges, or just stops being dumpable, keeps only what is mapped.
+    fn can_map(&self, slab: FileId) -> bool {
+        self.counters.is_mapped(slab)
+            || self.borrower.get().is_some_and(|(process, then)| Access::of(*process) == *then)
     }
 
     /// Reserves `len` bytes of the send buffer, if it has room.
     pub(crate) fn room(&self, len: usize) -> Option<Room<'_>> {
-        let book = &mut *self.book.lock();
+        let book = &mut *self.book.own()?.lock();
         let read = book.buffer.collect(|used| self.counters.read(used.slot) != used.counter);
         book.spare.extend(read.map(|used| (used.slot, used.counter.wrapping_add(1))));
         let range = book.buffer.find(len, self.counters.buffer_len())?;
@@ -134,7 +160,7 @@ impl Ledger {
 
     pub(crate) fn outstanding(&self) -> usize {
         let mut returned = Vec::new();
-        let mut book = self.book.lock();
+        let Some(mut book) = self.book.own().map(Mutex::lock) else { return 0 };
         self.collect(&mut book, &mut returned);
         book.loans.len()
     }
@@ -147,7 +173,7 @@ impl Ledger {
         returned: &mut Vec<Bytes>,
         released: &mut Vec<Keep>,
     ) -> bool {
-        let mut book = self.book.lock();
+        let Some(mut book) = self.book.own().map(Mutex::lock) else { return false };
         book.ended |= !connected;
         self.collect(&mut book, returned);
         !book.ended || self.release(&mut book, released) || !book.loans.is_empty()
@@ -190,11 +216,20 @@ impl Ledger {
 
     fn collect(&self, book: &mut Book, returned: &mut Vec<Bytes>) {
         let gone = book.ended && !book.loans.is_empty() && self.peer_has_gone();
-        let is_back = |loan: &mut Entry| gone || self.counters.read(loan.slot) != loan.counter;
-        for loan in book.loans.extract_if(.., is_back) {
-            book.lent -= loan.bytes.len();
-            book.spare.push((loan.slot, loan.counter.wrapping_add(1)));
+        let is_back = |loan: &Entry| gone || self.counters.read(loan.slot) != loan.counter;
+        let Book { loans, lent, spare, .. } = book;
+        let mut take_back = |loan: Entry| {
+            *lent -= loan.bytes.len();
+            spare.push((loan.slot, loan.counter.wrapping_add(1)));
             returned.push(loan.bytes);
+        };
+        match self.counters.returns().filter(|_| !gone) {
+            Some(marked) => marked.take().for_each(|slot| {
+                if loans.get(&slot).is_some_and(is_back) {
+                    loans.remove(&slot).into_iter().for_each(&mut take_back);
+                }
+            }),
+            None => loans.extract_if(|_, loan| is_back(loan)).for_each(|(_, loan)| take_back(loan)),
         }
         book.since_collect = 0;
     }
@@ -203,12 +238,14 @@ impl Ledger {
 /// A loan that is reserved. Dropping it before it is [`sent`](Self::sent) takes it back.
 pub(crate) struct Loan<'a> {
     ledger: Option<&'a Ledger>,
-    id: LoanId,
+    slot: Slot,
+    slab: FileId,
+    offset: usize,
 }
 
 impl Loan<'_> {
     pub(crate) fn id(&self) -> LoanId {
-        self.id
+        LoanId { slot: self.slot.number(), slab: self.slab, offset: self.offset }
     }
 
     pub(crate) fn sent(mut self) {
@@ -219,7 +256,7 @@ impl Loan<'_> {
 impl Drop for Loan<'_> {
     fn drop(&mut self) {
         if let Some(ledger) = self.ledger {
-            ledger.counters.give_back(self.id.slot);
+            ledger.counters.return_loan(self.slot);
         }
     }
 }
@@ -227,7 +264,7 @@ impl Drop for Loan<'_> {
 /// Part of the send buffer. Dropping it before it is [`sent`](Self::sent) frees it.
 pub(crate) struct Room<'a> {
     counters: Option<&'a Counters>,
-    slot: u32,
+    slot: Slot,
     range: Range<usize>,
 }
 
@@ -242,7 +279,7 @@ impl Room<'_> {
     }
 
     pub(crate) fn place(&self) -> Buffered {
-        Buffered { slot: self.slot, offset: self.range.start as u32 }
+        Buffered { slot: self.slot.number(), offset: self.range.start as u32 }
     }
 
     pub(crate) fn sent(mut self) {
@@ -277,6 +314,9 @@ impl<'a> GateGuard<'a> {
 impl Drop for GateGuard<'_> {
     fn drop(&mut self) {
         let Some(memory) = self.memory.take() else { return };
+        if self.ledger.book.is_inherited() {
+            return;
+        }
         self.ledger.gate().close();
         if self.writable {
             self.ledger.hold(memory);

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::ledger::Ledger;
 use crate::Result;
 use crate::memory::{HostPool, PoolOptions, Reclaim};
+use crate::process::fork::Origin;
 
 #[derive(Clone)]
 pub(crate) struct Lender {
@@ -17,7 +18,7 @@ pub(crate) struct Lender {
 
 impl Lender {
     pub(crate) fn new(options: &PoolOptions) -> Result<Self> {
-        let ledgers = Arc::new(Ledgers::default());
+        let ledgers = Arc::new(Ledgers(Mutex::default(), Some(Origin::here())));
         Ok(Self { pool: HostPool::shareable(options, ledgers.clone())?, ledgers })
     }
 
@@ -43,15 +44,23 @@ impl Lender {
 }
 
 /// A pool's ledgers. They outlive their connections for as long as a peer holds a view.
-#[derive(Default)]
-struct Ledgers(Mutex<Vec<Arc<Ledger>>>);
+struct Ledgers(Mutex<Vec<Arc<Ledger>>>, Option<Origin>);
+
+impl Ledgers {
+    fn is_inherited(&self) -> bool {
+        self.1.is_some_and(Origin::is_inherited)
+    }
+}
 
 /// The ledgers of pools that have gone. Their loans stay pinned, since whoever shares a lent buffer's
 /// owner could otherwise take it back and write to it.
-static ORPHANS: Ledgers = Ledgers(Mutex::new(Vec::new()));
+static ORPHANS: Ledgers = Ledgers(Mutex::new(Vec::new()), None);
 
 impl Reclaim for Ledgers {
     fn reclaim(&self) {
+        if self.is_inherited() {
+            return;
+        }
         // Dropped after the lock is released, since they can have any owner.
         let (mut returned, mut released) = (Vec::new(), Vec::new());
         self.0.lock().retain(|ledger| {
@@ -62,7 +71,7 @@ impl Reclaim for Ledgers {
 
 impl Drop for Ledgers {
     fn drop(&mut self) {
-        if !self.0.get_mut().is_empty() {
+        if !self.is_inherited() && !self.0.get_mut().is_empty() {
             ORPHANS.0.lock().append(self.0.get_mut());
             ORPHANS.reclaim();
         }

@@ -2,12 +2,14 @@
 
 #![allow(unsafe_code)]
 
+mod access;
 mod borrower;
 mod counters;
 mod gate;
 mod ledger;
 mod lender;
 mod remote;
+mod returns;
 mod send_buffer;
 
 pub(crate) use borrower::Borrower;

@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use super::counters::Slot;
+
 /// Messages start on their own cache lines.
 const ALIGN: usize = 64;
 
@@ -18,7 +20,7 @@ pub(super) struct SendBuffer {
 
 pub(super) struct Used {
     pub(super) range: Range<usize>,
-    pub(super) slot: u32,
+    pub(super) slot: Slot,
     /// The counter's value until the peer has read the message.
     pub(super) counter: u32,
 }
@@ -69,10 +71,10 @@ mod tests {
         let mut buffer = SendBuffer::default();
         for (slot, len) in [100, 200, 100].into_iter().enumerate() {
             let range = buffer.find(len, 600).unwrap();
-            buffer.take(Used { range, slot: slot as u32, counter: 0 });
+            buffer.take(Used { range, slot: Slot::new(slot as u32).unwrap(), counter: 0 });
         }
         assert_eq!(buffer.find(100, 600), None);
-        assert_eq!(buffer.collect(|used| used.slot == 1).count(), 1);
+        assert_eq!(buffer.collect(|used| used.slot.number() == 1).count(), 1);
         assert_eq!(buffer.find(256, 600), Some(128..384));
         assert_eq!(buffer.find(257, 600), None);
         assert_eq!(buffer.find(257, 1000), Some(512..769));

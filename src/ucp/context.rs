@@ -12,6 +12,7 @@ use super::process::{quietly, unless_exiting};
 use super::settings::Options;
 use super::{Complaints, Status};
 use crate::memory::{Keep, Region};
+use crate::process::fork::UcxUser;
 use crate::{ErrorKind, Result, error};
 
 pub(crate) struct Context {
@@ -21,6 +22,7 @@ pub(crate) struct Context {
     memory_types: u64,
     /// A worker was destroyed with requests unfinished. Unregistering their memory could finish one.
     stranded: Mutex<bool>,
+    _user: UcxUser,
 }
 
 // SAFETY: the context is made with `mt_workers_shared`, so UCX locks it.
@@ -37,7 +39,7 @@ impl Context {
     }
 
     fn init(config: &Config) -> Result<Arc<Self>> {
-        let api = config.api;
+        let (api, _user) = (config.api, UcxUser::new());
         // Without TAG, UCX would choose transports that cannot wake a sleeper.
         let features = sys::UCP_FEATURE_TAG
             | sys::UCP_FEATURE_STREAM
@@ -73,7 +75,7 @@ impl Context {
         // SAFETY: the context is live. On failure no memory type is set.
         unsafe { (api.ucp_context_query)(raw, &mut attributes) };
         let memory_types = attributes.memory_types;
-        Ok(Arc::new(Self { raw, api, memory_types, stranded: Mutex::new(false) }))
+        Ok(Arc::new(Self { raw, api, memory_types, stranded: Mutex::new(false), _user }))
     }
 
     pub(super) fn raw(&self) -> sys::ucp_context_h {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 use ucx_sys::{self as sys, Ucx};
 
+use crate::process::fork;
 use crate::{Result, error};
 
 /// The signals that loading UCX may take, each with the variable by which a user asks for that.
@@ -33,6 +34,7 @@ pub(crate) fn load() -> Result<&'static Ucx> {
     static LOADED: OnceLock<&'static Ucx> = OnceLock::new();
     static LOADING: Mutex<()> = Mutex::new(());
 
+    fork::check()?;
     let _loading = LOADING.lock();
     if let Some(ucx) = LOADED.get() {
         return Ok(ucx);
@@ -88,8 +90,11 @@ pub(crate) fn freeze_at_exit(running: Weak<dyn Freeze>) {
     all.push(running);
 }
 
-/// Makes UCX calls outside any worker's lock, unless the process is exiting.
+/// Makes UCX calls outside any worker's lock, unless the process is exiting, or UCX is its parent's.
 pub(super) fn unless_exiting<T>(calls: impl FnOnce() -> T) -> Option<T> {
+    if fork::has_inherited_ucx() {
+        return None;
+    }
     let _gate = GATE.read_recursive();
     (!EXITING.load(Ordering::Acquire)).then(calls)
 }
@@ -97,6 +102,10 @@ pub(super) fn unless_exiting<T>(calls: impl FnOnce() -> T) -> Option<T> {
 /// Keeps other threads out of UCX while its destructors run.
 extern "C" fn at_exit() {
     EXITING.store(true, Ordering::Release);
+    if fork::has_inherited_ucx() {
+        // Those threads are in the parent, and may have left their locks held.
+        return;
+    }
     drop(GATE.try_write_for(EXIT_WAIT));
     let running = std::mem::take(&mut *RUNNING.lock());
     running.iter().for_each(freeze);

@@ -48,7 +48,7 @@ fn different_users_connect_over_tcp() {
 
 /// Changes user once UCX is loaded, since it may be installed where only root can read it.
 #[expect(unsafe_code)]
-fn become_user(id: u32) {
+pub fn become_user(id: u32) {
     drop(Link::SharedMemory.context());
     // SAFETY: these take only integers. libc applies the first two to every thread.
     unsafe {

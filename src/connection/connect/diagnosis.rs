@@ -14,6 +14,7 @@ use super::agreement;
 use super::tcp_table::{self, State};
 use crate::connection::devices::Interfaces;
 use crate::connection::resources::Resources;
+use crate::progress::spawn_blocking;
 use crate::protocol::hello::ClientId;
 use crate::ucp::{self, Complaints, Status, UcxSocket};
 use crate::{Error, ErrorKind, error};
@@ -173,7 +174,7 @@ impl Diagnosis {
             let first = UcxSocket::search((local.port(), peer)).ok()??;
             (listened || first.has_received()).then(tcp_table::connections)
         };
-        let mut sockets = self.resources.runtime().spawn_blocking(look).await.ok()??;
+        let mut sockets = spawn_blocking(self.resources.runtime(), look).await.ok()??;
         sockets.retain(|one| one.peer.ip() == peer.ip() && one.peer != peer);
 
         let dialling = sockets.iter().find(|one| one.state == State::Connecting);

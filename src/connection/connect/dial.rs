@@ -13,6 +13,7 @@ use super::handshake::{self, Start};
 use crate::connection::any::Connection;
 use crate::connection::resources::Resources;
 use crate::connection::{descriptors, devices};
+use crate::process::fork;
 use crate::progress::{Endpoint, shutdown};
 use crate::ucp::{Complaints, Destination};
 use crate::{Result, error};
@@ -40,7 +41,7 @@ async fn connect_to(resources: &Arc<Resources>, address: SocketAddr) -> Result<C
     }
     // On the context's runtime, which has timers. The set aborts the task if it is dropped.
     let mut task = JoinSet::new();
-    task.spawn_on(connect(resources.clone(), address), resources.runtime());
+    task.spawn_on(fork::task(connect(resources.clone(), address)), resources.runtime());
     let joined = task.join_next().await.and_then(Result::ok);
     joined.ok_or_else(shutdown)?
 }

@@ -21,6 +21,7 @@ use crate::connection::python::{self, PythonPeer};
 use crate::connection::resources::Resources;
 use crate::connection::teardown::Endpoints;
 use crate::connection::workers::LocalWorker;
+use crate::process::fork;
 use crate::progress::Endpoint;
 use crate::protocol::hello::{self, Hello};
 use crate::transfer::plan::Capabilities;
@@ -98,7 +99,7 @@ impl Handshake {
         let (peer, link, local) = self.in_time(self.with_rust(greeted)).await?;
         let worker = self.worker.settle(local.is_none());
         let endpoints = Endpoints::new(self.control, local, worker, self.busy);
-        self.resources.runtime().spawn(native::supervise(link.clone(), endpoints));
+        self.resources.runtime().spawn(fork::task(native::supervise(link.clone(), endpoints)));
         Ok(Connection::Native(Arc::new(NativePeer::new(link, peer.limits))))
     }
 
@@ -173,7 +174,8 @@ impl Handshake {
         let link = Link::new(self.resources.clone(), &self.control, route, session);
         let socket = greeted.socket;
         let endpoints = Endpoints::new(self.control, None, self.worker.settle(true), self.busy);
-        self.resources.runtime().spawn(python::supervise(link.clone(), endpoints, theirs, socket));
+        let supervisor = python::supervise(link.clone(), endpoints, theirs, socket);
+        self.resources.runtime().spawn(fork::task(supervisor));
         Connection::Python(Arc::new(PythonPeer::new(link, ours, theirs)))
     }
 

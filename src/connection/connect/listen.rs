@@ -13,6 +13,7 @@ use crate::connection::any::Connection;
 use crate::connection::descriptors;
 use crate::connection::devices::{self, Interfaces};
 use crate::connection::resources::Resources;
+use crate::process::fork;
 use crate::progress::{Listener, Request, shutdown};
 use crate::protocol::hello::ClientId;
 use crate::ucp::{Complaints, Status};
@@ -59,7 +60,7 @@ pub(crate) fn admit(
                     let Some(request) = request else { return };
                     let pending = handshakes.len() + accepted.len();
                     if pending < resources.config().pending_connections {
-                        handshakes.spawn(accept(resources.clone(), address, request));
+                        handshakes.spawn(fork::task(accept(resources.clone(), address, request)));
                     } else {
                         tracing::warn!(
                             "a client was refused: {pending} are waiting already; accept sooner, \

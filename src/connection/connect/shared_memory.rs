@@ -112,6 +112,9 @@ impl Negotiation<'_> {
         });
         let theirs = stream.exchange(&invitation).await?;
         let theirs = (!theirs.is_empty()).then(|| Invitation::decode(&theirs)).transpose()?;
+        if let Some((ledger, theirs)) = ledger.as_ref().zip(theirs) {
+            ledger.note_borrower(theirs.process);
+        }
 
         let local =
             worker.and_then(|(worker, _)| worker.connect(theirs.ok_or_else(declined)?.worker));

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use crate::connection::resources::Resources;
+use crate::progress::spawn_blocking;
 use crate::ucp::UcxSocket;
 
 /// Finds the one that joins our `port` to `peer`. Has it end as soon as this process dies, or within
@@ -15,7 +16,7 @@ pub(super) async fn adopt(resources: &Resources, port: u16, peer: SocketAddr) ->
         Some(socket) => socket,
         None => {
             let search =
-                resources.runtime().spawn_blocking(move || UcxSocket::search((port, peer)));
+                spawn_blocking(resources.runtime(), move || UcxSocket::search((port, peer)));
             search.await.ok()?.inspect_err(warn).ok()??
         }
     };

@@ -7,7 +7,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::{result, sys};
-use tokio::sync::oneshot;
+use futures::channel::oneshot;
 
 use super::driver::Doing;
 use super::watcher;

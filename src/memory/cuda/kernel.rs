@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::thread;
 
 use cudarc::driver::{result, sys};
-use tokio::sync::oneshot;
+use futures::channel::oneshot;
 
 use super::driver::Doing;
 use crate::memory::Device;

@@ -1,0 +1,83 @@
+//! What loans cost in memory and in work.
+
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+use ucx_comm::Tag;
+
+use crate::support::{KIB, Link, MIB, Pair, Side, assert_pattern, eventually, fill};
+use crate::usage::footprint;
+
+const TAG: Tag = Tag(1);
+
+#[test]
+fn trimming_frees_what_a_borrower_still_has_mapped() {
+    const LEN: usize = 64 * MIB;
+    Pair::new().only(Link::SharedMemory).run(
+        async |Side { context, endpoint, peer, .. }| {
+            let pool = context.shared_pool();
+            for seed in [1, 2] {
+                let mut buffer = pool.alloc(LEN).unwrap();
+                fill(seed, &mut buffer);
+                endpoint.send(TAG, buffer.freeze()).await.unwrap();
+                pool.trim();
+                peer.meet().await;
+                let before = footprint(peer.id());
+                peer.meet().await;
+
+                eventually(|| pool.stats().used == 0).await;
+                pool.trim();
+                assert_eq!(pool.stats().reserved, 0);
+                // Half of the slab counted as the borrower's.
+                let after = footprint(peer.id());
+                assert!(after + LEN / 4 < before, "it went from {before} to {after}");
+            }
+        },
+        async |Side { endpoint, peer, .. }| {
+            for seed in [1, 2] {
+                let view = endpoint.recv(TAG).await.unwrap().into_host().unwrap();
+                assert_pattern(&view, seed, LEN);
+                peer.meet().await;
+                peer.meet().await;
+            }
+        },
+    );
+}
+
+#[test]
+fn allocating_and_counting_take_no_more_work_with_many_loans_out() {
+    const LOANS: [u64; 2] = [10, 16_000];
+    Pair::new().only(Link::SharedMemory).configure(|builder| builder.max_lent(usize::MAX)).run(
+        async |Side { context, endpoint, peer, .. }| {
+            let pool = context.shared_pool();
+            let bytes = pool.alloc(64 * KIB).unwrap().freeze();
+            let cpu = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
+            let mut costs = Vec::new();
+            for loans in LOANS {
+                for _ in endpoint.stats().loans_outstanding..loans {
+                    endpoint.send(TAG, bytes.clone()).await.unwrap();
+                }
+                let start = cpu();
+                for _ in 0..5000 {
+                    drop(pool.alloc(64 * KIB).unwrap());
+                    assert_eq!(endpoint.stats().loans_outstanding, loans);
+                }
+                costs.push(cpu() - start);
+            }
+            // Looking at every loan makes it hundreds of times as much.
+            assert!(costs[1] < 20 * costs[0], "{costs:?}");
+            peer.meet().await;
+            eventually(|| endpoint.stats().loans_outstanding == LOANS[1] / 2).await;
+            peer.meet().await;
+        },
+        async |Side { endpoint, peer, .. }| {
+            let mut views = Vec::new();
+            for _ in 0..LOANS[1] {
+                views.push(endpoint.recv(TAG).await.unwrap());
+            }
+            peer.meet().await;
+            let _kept: Vec<_> = views.into_iter().step_by(2).collect();
+            peer.meet().await;
+        },
+    );
+}
