@@ -56,7 +56,7 @@ impl Resources {
                 .then(|| LocalWorkers::new(&config, &settings, &runtime, &poller).ok())
                 .flatten()
                 .map(ProcessBound::new),
-            staging: Arc::default(),
+            staging: Arc::new(Staging::new(config.max_staging)),
             warned_of_staging: Once::new(),
             config,
             runtime,
@@ -100,7 +100,7 @@ impl Resources {
         &self.lender
     }
 
-    pub(super) fn staging(&self) -> &Arc<Staging> {
+    pub(crate) fn staging(&self) -> &Arc<Staging> {
         &self.staging
     }
 

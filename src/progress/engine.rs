@@ -305,6 +305,17 @@ impl Engine {
         Pin::new(job).poll(cx)
     }
 
+    /// Whether the runtime has begun to drop its tasks. From just before that, it refuses new ones.
+    pub(crate) fn is_shutting_down(&self) -> bool {
+        if self.is_inherited() {
+            return true;
+        }
+        let probe = self.runtime.spawn(std::future::pending::<()>());
+        let refused = probe.is_finished();
+        probe.abort();
+        refused
+    }
+
     /// Has the worker destroyed.
     pub(crate) fn stop(&self) {
         if !self.is_inherited() {

@@ -1,7 +1,5 @@
 //! What a session answers in a forked child, where its state is out of reach.
 
-use std::mem::ManuallyDrop;
-
 use crate::process::fork;
 use crate::protocol::Malformed;
 use crate::ucp::{Request, Status};
@@ -30,12 +28,6 @@ impl Inert for Result<(), Malformed> {
     }
 }
 
-impl<T: Default> Inert for ManuallyDrop<T> {
-    fn inert() -> Self {
-        Self::default()
-    }
-}
-
 impl Inert for Request {
     fn inert() -> Self {
         Self::Done(Err(Status::CANCELED))
@@ -51,6 +43,12 @@ impl<T> Inert for Option<T> {
 impl<A: Inert, B: Inert> Inert for (A, B) {
     fn inert() -> Self {
         (A::inert(), B::inert())
+    }
+}
+
+impl<T> Inert for Vec<T> {
+    fn inert() -> Self {
+        Self::new()
     }
 }
 

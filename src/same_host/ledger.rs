@@ -18,7 +18,7 @@ use super::access::Access;
 use super::counters::{BUFFER_START, Counters, MOST_LOANS, Slot};
 use super::gate::Gate;
 use super::send_buffer::{SendBuffer, Used};
-use crate::memory::{Arena, Keep, Layout, shared_file};
+use crate::memory::{Arena, Keep, Layout, Returning, shared_file};
 use crate::process::fork::ProcessBound;
 use crate::protocol::descriptor::Buffered;
 use crate::protocol::{FileId, LoanId};
@@ -170,7 +170,7 @@ impl Ledger {
     pub(super) fn is_needed(
         &self,
         connected: bool,
-        returned: &mut Vec<Bytes>,
+        returned: &mut Vec<Returning>,
         released: &mut Vec<Keep>,
     ) -> bool {
         let Some(mut book) = self.book.own().map(Mutex::lock) else { return false };
@@ -214,14 +214,14 @@ impl Ledger {
         self.book.lock().ended = true;
     }
 
-    fn collect(&self, book: &mut Book, returned: &mut Vec<Bytes>) {
+    fn collect(&self, book: &mut Book, returned: &mut Vec<Returning>) {
         let gone = book.ended && !book.loans.is_empty() && self.peer_has_gone();
         let is_back = |loan: &Entry| gone || self.counters.read(loan.slot) != loan.counter;
         let Book { loans, lent, spare, .. } = book;
         let mut take_back = |loan: Entry| {
             *lent -= loan.bytes.len();
             spare.push((loan.slot, loan.counter.wrapping_add(1)));
-            returned.push(loan.bytes);
+            returned.push(self.arena.returning(loan.bytes));
         };
         match self.counters.returns().filter(|_| !gone) {
             Some(marked) => marked.take().for_each(|slot| {
