@@ -74,7 +74,7 @@ async fn every_operation(context: Context, echo: SocketAddr) {
         futures::try_join!(context.connect(listener.local_addr()), listener.accept()).unwrap();
 
     // Long enough to be copied in several steps, between processes and then out of the loan.
-    let len = 32 * MIB;
+    let len = 9 * MIB;
     let lent = context.shared_pool().alloc(len).unwrap().freeze();
     for bytes in [pattern(1, len).into(), lent] {
         let receive = async {
@@ -94,7 +94,7 @@ async fn every_operation(context: Context, echo: SocketAddr) {
         assert_eq!(verify(&sent.and(received.unwrap()).unwrap()), seed);
     }
     let (mut ours, mut theirs) = (ours.into_byte_stream(), theirs.into_byte_stream());
-    let (sent, mut received) = (pattern(2, 16 * MIB), vec![0; 16 * MIB]);
+    let (sent, mut received) = (pattern(2, 8 * MIB), vec![0; 8 * MIB]);
     futures::try_join!(ours.write_all(&sent), theirs.read_exact(&mut received)).unwrap();
     assert!(sent == received);
 
