@@ -11,6 +11,7 @@ use super::peer::Payloads;
 use super::taken::Taken;
 use crate::BufferError;
 use crate::memory::RecvBuffer;
+use crate::process::fork;
 
 /// Receives the first of `payloads` into `buffer`, or discards it if `stop` comes first.
 pub(super) fn recv_into_until<B: RecvBuffer>(
@@ -47,6 +48,6 @@ pub(super) fn discard(link: &dyn AnyLink, payloads: Payloads, count: usize) {
     });
     // Polled here, so that it is ahead of the caller's next receive.
     if task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending() {
-        link.resources().runtime().spawn(task);
+        link.resources().runtime().spawn(fork::task(task));
     }
 }

@@ -1,9 +1,13 @@
 //! How a connection has ended, and who waits to learn that.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use crate::progress::{Deferred, WaitQueue};
 use crate::{Error, Result, error};
+
+/// How long UCX gets to close an endpoint, or a peer to acknowledge our last record.
+pub(super) const TEARDOWN_STEP: Duration = Duration::from_secs(1);
 
 pub(crate) struct Ending {
     peer_addr: SocketAddr,

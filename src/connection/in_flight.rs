@@ -18,12 +18,13 @@ use futures::FutureExt;
 use futures::future::Shared;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
-use tokio::task::spawn_blocking;
+use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
-use super::teardown::TEARDOWN_STEP;
+use super::ending::TEARDOWN_STEP;
 use crate::memory::{self, Region};
-use crate::progress::Endpoint;
+use crate::process::fork;
+use crate::progress::{Endpoint, Inert, spawn_blocking};
 use crate::protocol::descriptor::bulk_tag;
 use crate::transfer::{Route, Transport};
 use crate::ucp::{Exposed, Request, Worker};
@@ -47,7 +48,8 @@ impl InFlight {
 
     /// Waits for our own copies, of which UCX can start no more, and says if they have ended.
     pub(super) async fn our_copies_ended(&self) -> bool {
-        self.is_empty() || spawn_blocking(memory::finish_gpu_work).await.unwrap_or(false)
+        self.is_empty()
+            || spawn_blocking(&Handle::current(), memory::finish_gpu_work).await.unwrap_or(false)
     }
 
     /// Frees the memory as soon as the peer cannot touch it. Our own copies have ended, and so have
@@ -61,7 +63,7 @@ impl InFlight {
         }
         match route.peer_process {
             _ if self.is_empty() => self.free(),
-            Some(process) => drop(tokio::spawn(exited(process).map(|()| self.free()))),
+            Some(process) => drop(tokio::spawn(fork::task(exited(process).map(|()| self.free())))),
             None => self.withhold(route),
         }
     }
@@ -79,6 +81,12 @@ impl InFlight {
 
     fn free(self) {
         drop(ManuallyDrop::into_inner(self.memory));
+    }
+}
+
+impl Inert for InFlight {
+    fn inert() -> Self {
+        Self::new(Vec::new(), false)
     }
 }
 

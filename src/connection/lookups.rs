@@ -7,10 +7,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tokio::runtime::Handle;
 use tokio::sync::Mutex;
-use tokio::task::spawn_blocking;
 
 use super::tcp_table::{self, TcpConnection};
+use crate::progress::spawn_blocking;
 use crate::ucp::UcxSocket;
 
 /// For how long a list of the connections is used.
@@ -37,14 +38,17 @@ impl Lookups {
         if let Some(socket) = UcxSocket::guess((port, peer)) {
             return Ok(Some(socket));
         }
-        spawn_blocking(move || UcxSocket::search((port, peer))).await.unwrap_or(Ok(None))
+        spawn_blocking(&Handle::current(), move || UcxSocket::search((port, peer)))
+            .await
+            .unwrap_or(Ok(None))
     }
 
     /// The process's TCP connections, as they were a moment ago.
     pub(super) async fn connections(&self) -> Option<Arc<[TcpConnection]>> {
         let mut listed = self.listed.lock().await;
         if listed.as_ref().is_none_or(|(at, _)| at.elapsed() > FRESH) {
-            let connections = spawn_blocking(tcp_table::connections).await.ok()?;
+            let connections =
+                spawn_blocking(&Handle::current(), tcp_table::connections).await.ok()?;
             *listed = Some((Instant::now(), connections.into()));
         }
         listed.as_ref().map(|(_, connections)| connections.clone())

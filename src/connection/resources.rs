@@ -11,7 +11,8 @@ use super::lookups::Lookups;
 use super::network::NetworkWorkers;
 use super::workers::LocalWorkers;
 use crate::memory::{DevicePool, HostPool, PoolOptions, Staging};
-use crate::progress::{Poller, shutdown};
+use crate::process::fork::{self, ProcessBound};
+use crate::progress::{Poller, spawn_blocking};
 use crate::same_host::Lender;
 use crate::transfer::Route;
 use crate::ucp::settings::{self, Setting};
@@ -21,9 +22,9 @@ pub(crate) struct Resources {
     config: Config,
     runtime: Handle,
     settings: Vec<Setting>,
-    network: Arc<NetworkWorkers>,
+    network: ProcessBound<Arc<NetworkWorkers>>,
     /// `None` if this context shares memory with no peer.
-    local: Option<Arc<LocalWorkers>>,
+    local: Option<ProcessBound<Arc<LocalWorkers>>>,
     host_pool: HostPool,
     lender: Lender,
     device_pool: OnceLock<DevicePool>,
@@ -55,13 +56,14 @@ impl Resources {
         let resources = Self {
             local: shares
                 .then(|| LocalWorkers::new(&config, &settings, &runtime, &poller).ok())
-                .flatten(),
+                .flatten()
+                .map(ProcessBound::new),
             staging: Arc::new(Staging::new(config.max_staging)),
             warned_of_staging: Once::new(),
             config,
             runtime,
             settings,
-            network,
+            network: ProcessBound::new(network),
             host_pool,
             lender,
             device_pool,
@@ -90,7 +92,7 @@ impl Resources {
     }
 
     pub(super) fn local_workers(&self) -> Option<&Arc<LocalWorkers>> {
-        self.local.as_ref()
+        self.local.as_deref()
     }
 
     pub(super) fn lookups(&self) -> &Lookups {
@@ -111,6 +113,7 @@ impl Resources {
 
     /// The first call starts the GPU's context, which can take a second.
     pub(crate) fn device_pool(&self) -> Result<&DevicePool> {
+        fork::check()?;
         if let Some(pool) = self.device_pool.get() {
             return Ok(pool);
         }
@@ -129,7 +132,7 @@ impl Resources {
     /// Opens the pool on a GPU, off the runtime.
     pub(super) async fn open_pool_on(self: &Arc<Self>, gpu: usize) -> Result<()> {
         let resources = self.clone();
-        let opening = self.runtime.spawn_blocking(move || {
+        let opening = spawn_blocking(&self.runtime, move || {
             if gpu == resources.config.device {
                 return resources.device_pool().map(drop);
             }
@@ -141,7 +144,7 @@ impl Resources {
             }
             Ok(())
         });
-        opening.await.map_err(|_| shutdown())?
+        opening.await?
     }
 
     pub(crate) fn census(&self) -> &Census {

@@ -7,18 +7,17 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::census::Busy;
+use super::ending::TEARDOWN_STEP;
 use super::in_flight::{InFlight, Notice};
 use super::link::{AnyLink, Link, PeerSession};
 use super::network::Assignment;
 use super::workers::LocalWorker;
 use crate::error;
+use crate::process::fork;
 use crate::progress::Endpoint;
 use crate::protocol::descriptor::bulk_tag;
 use crate::same_host::{Ledger, Lender};
 use crate::transfer::Carrier;
-
-/// How long UCX gets to close an endpoint, or a peer to acknowledge our last record.
-pub(super) const TEARDOWN_STEP: Duration = Duration::from_secs(1);
 
 pub(crate) struct Endpoints {
     /// Carries the data, if the peer is on this host.
@@ -88,7 +87,7 @@ impl Endpoints {
             let lender = link.resources().lender();
             lender.close_ledger(ledger);
             if ledger.is_being_written() {
-                tokio::spawn(release_when_quiet(ledger.clone(), lender.clone()));
+                tokio::spawn(fork::task(release_when_quiet(ledger.clone(), lender.clone())));
             }
         }
         link.session().with(|session, io| {

@@ -17,7 +17,8 @@ use tokio::time::timeout;
 use super::config::Config;
 use super::descriptors;
 use super::host::Host;
-use crate::progress::{Endpoint, Engine, Poller, shutdown};
+use crate::process::fork;
+use crate::progress::{Endpoint, Engine, Poller, spawn_blocking};
 use crate::ucp::queue::{Backing, Queue};
 use crate::ucp::settings::{self, Setting};
 use crate::ucp::{self, Complaints, Destination, Worker};
@@ -114,7 +115,8 @@ impl LocalWorkers {
             self.slots.available_permits() > 0 && self.attached.swap(false, Ordering::Relaxed);
         is_likely_needed.then(|| {
             let (workers, mut task) = (self.clone(), JoinSet::new());
-            task.spawn_on(async move { workers.start(queue, fallback).await }, &self.runtime);
+            let start = async move { workers.start(queue, fallback).await };
+            task.spawn_on(fork::task(start), &self.runtime);
             Ahead { queue, task }
         })
     }
@@ -136,7 +138,7 @@ impl LocalWorkers {
         }
         let reservation = descriptors::WORKER.reserve(CONTENTION).await?;
         let workers = self.clone();
-        let starting = self.runtime.spawn_blocking(move || {
+        let starting = spawn_blocking(&self.runtime, move || {
             let _reservation = reservation;
             let mut worker = Worker::new(workers.context(queue)?)?;
             let address = worker.address().map_err(|status| {
@@ -145,7 +147,7 @@ impl LocalWorkers {
             let (engine, driver) = Engine::start(worker, &workers.poller, BURST)?;
             Ok(LocalWorker { engine, driver, address, slot: None })
         });
-        starting.await.map_err(|_| shutdown())?
+        starting.await?
     }
 
     /// No two workers share a context at one time. UCX puts off the end of an aborted request until
@@ -182,6 +184,11 @@ impl LocalWorkers {
                 status.explain(ErrorKind::Unreachable, "cannot attach to its queue", &cause)
             },
         )?;
+        // UCX attaches the peer's buffers at the first long record, by when either process may have
+        // dropped the privileges for that. This one names no connection, so the peer ignores it.
+        if let Ok(worker) = worker.engine.lock().worker() {
+            worker.send_record(endpoint.id(), &mut vec![0; 1024]);
+        }
         worker.slot = Some(slot.permit.clone());
         self.attached.store(true, Ordering::Relaxed);
         Ok((endpoint, worker))

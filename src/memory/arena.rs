@@ -10,6 +10,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::options::Bounds;
 use super::region::Span;
 use super::{Keep, Region};
+use crate::process::fork::{self, ProcessBound};
 use crate::protocol::FileId;
 use crate::{Error, Result, error};
 
@@ -49,7 +50,7 @@ pub(crate) struct Arena {
     name: &'static str,
     source: Box<dyn Fn(usize) -> Result<Slab> + Send + Sync>,
     bounds: Bounds,
-    state: Mutex<State>,
+    state: ProcessBound<Mutex<State>>,
     returned: Condvar,
 }
 
@@ -78,7 +79,7 @@ impl Arena {
         if bounds.initial >= GRANULE {
             state.initial = Some(state.add(source(bounds.initial / GRANULE * GRANULE)?));
         }
-        let (state, returned) = (Mutex::new(state), Condvar::new());
+        let (state, returned) = (ProcessBound::new(Mutex::new(state)), Condvar::new());
         Ok(Arc::new(Self { name, source: Box::new(source), bounds, state, returned }))
     }
 
@@ -90,7 +91,7 @@ impl Arena {
     #[inline]
     pub(super) fn alloc_within(self: &Arc<Self>, len: usize, max: usize) -> Result<Block> {
         let size = len.max(1).checked_next_multiple_of(GRANULE).unwrap_or(usize::MAX);
-        let mut state = self.state.lock();
+        let mut state = self.state.own().ok_or_else(fork::refusal)?.lock();
         let allowed = size <= max.saturating_sub(state.stats.used);
         let span = match state.recent.take_if(|(_, recent)| allowed && *recent == size) {
             Some((span, _)) => Span { len, ..span },
@@ -178,18 +179,20 @@ impl Arena {
 
     /// The file and offset of `bytes`, if they lie in a slab that a peer can map.
     pub(crate) fn locate(&self, bytes: &[u8]) -> Option<(FileId, usize)> {
-        let state = self.state.lock();
+        let state = self.state.own()?.lock();
         let slab = state.slab_of(bytes.as_ptr().addr())?;
         let offset = bytes.as_ptr().addr() - slab.span.address;
         (offset + bytes.len() <= slab.span.len).then_some((slab.file?, offset))
     }
 
     pub(super) fn trim(&self) {
-        self.state.lock().release_down_to(0);
+        if let Some(state) = self.state.own() {
+            state.lock().release_down_to(0);
+        }
     }
 
     pub(super) fn stats(&self) -> PoolStats {
-        self.state.lock().stats
+        self.state.own().map(|state| state.lock().stats).unwrap_or_default()
     }
 }
 
@@ -278,7 +281,7 @@ impl From<Block> for Region {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let mut state = self.arena.state.lock();
+        let Some(mut state) = self.arena.state.own().map(Mutex::lock) else { return };
         state.free_recent();
         state.recent = Some((self.span, self.size));
         state.stats.used -= self.size;

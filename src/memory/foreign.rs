@@ -12,6 +12,7 @@ use super::region::Span;
 use super::uses::Uses;
 use super::{Device, IntoFrame, Keep, Location, RecvBuffer, Region, SendBuffer};
 use crate::Result;
+use crate::process::fork;
 
 /// Host or device memory from another allocator, as a buffer. Clones name the same memory.
 ///
@@ -183,7 +184,7 @@ impl Readable for Foreign {
 
     fn location(&mut self) -> Location {
         let mut span = self.memory.span;
-        span.in_place |= !self.memory.registrations.lock().is_empty();
+        span.in_place |= !fork::has_inherited_ucx() && !self.memory.registrations.lock().is_empty();
         let handle = std::ptr::with_exposed_provenance_mut;
         let ready = span.device.and_then(|device| match self.order {
             Order::Ready => None,

@@ -20,6 +20,7 @@ mod options;
 mod paged;
 mod region;
 pub(crate) mod shared_file;
+mod shared_slab;
 mod staging;
 mod subset;
 mod uses;

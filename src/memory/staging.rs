@@ -9,6 +9,7 @@ use super::arena::Arena;
 use super::options::Bounds;
 use super::{Device, PoolStats, Region, host};
 use crate::Result;
+use crate::process::fork;
 
 /// A context's staging memory, through which it copies what UCX cannot move where it lies.
 ///
@@ -69,6 +70,9 @@ impl Staging {
     }
 
     pub(crate) fn stats(&self) -> StagingStats {
+        if fork::has_inherited_ucx() {
+            return StagingStats::default();
+        }
         let slowed_sends = self.slowed_sends.load(Ordering::Relaxed);
         let mut stats = StagingStats { slowed_sends, ..StagingStats::default() };
         let arenas = self.arenas.lock().clone();
@@ -85,6 +89,7 @@ impl Staging {
     }
 
     fn arena(&self, stage: Stage) -> Result<Arc<Arena>> {
+        fork::check()?;
         let mut arenas = self.arenas.lock();
         if let Some((_, arena)) = arenas.iter().find(|(known, _)| *known == stage) {
             return Ok(arena.clone());

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use slab::Slab;
 use tokio::sync::watch;
+use tokio::task::coop::unconstrained;
 
 use super::region::{PageList, Span};
+use crate::process::fork::{self, ProcessBound};
 
-/// The uses of one region of memory.
+/// The uses of one region of memory. In a forked child it has none: they are the parent's.
 #[derive(Default)]
 pub(super) struct Uses {
     extents: Mutex<Slab<watch::Receiver<Extent>>>,
@@ -19,32 +21,43 @@ pub(super) struct Uses {
 
 impl Uses {
     pub(super) fn begin(self: &Arc<Self>, span: Span) -> Use {
+        if fork::has_inherited_ucx() {
+            return Use(None);
+        }
         let (extent, watcher) = watch::channel(Extent { span, pages: None });
         let key = self.extents.lock().insert(watcher);
-        Use { uses: self.clone(), key, extent, _counted: self.any.subscribe() }
+        let listed = Listed { uses: self.clone(), key, extent, _counted: self.any.subscribe() };
+        Use(Some(ProcessBound::new(listed)))
     }
 
     /// Waits for a moment at which there is no use.
     pub(super) async fn none(&self) {
-        self.any.closed().await;
+        if !fork::has_inherited_ucx() {
+            unconstrained(self.any.closed()).await;
+        }
     }
 
     /// Waits for the end of the uses that touch any of `addresses` at this call.
     pub(super) fn ended(&self, addresses: Vec<Range<usize>>) -> impl Future<Output = ()> + use<> {
         let wanted = merged(addresses);
-        let mut present: Vec<_> = self.extents.lock().iter().map(|(_, one)| one.clone()).collect();
+        let mut present: Vec<_> = match fork::has_inherited_ucx() {
+            true => Vec::new(),
+            false => self.extents.lock().iter().map(|(_, one)| one.clone()).collect(),
+        };
         present.retain(|extent| extent.borrow().touches(&wanted));
         async move {
             for mut extent in present {
                 // Another thread may be about to narrow it. An error means that it has ended.
-                let _ = extent.wait_for(|extent| !extent.touches(&wanted)).await;
+                let _ = unconstrained(extent.wait_for(|extent| !extent.touches(&wanted))).await;
             }
         }
     }
 }
 
 /// One use, which lasts until this is dropped.
-pub(super) struct Use {
+pub(super) struct Use(Option<ProcessBound<Listed>>);
+
+struct Listed {
     uses: Arc<Uses>,
     key: usize,
     extent: watch::Sender<Extent>,
@@ -53,11 +66,13 @@ pub(super) struct Use {
 
 impl Use {
     pub(super) fn narrow(&self, span: Span, pages: Option<PageList>) {
-        self.extent.send_replace(Extent { span, pages });
+        if let Some(listed) = self.0.as_ref().and_then(ProcessBound::own) {
+            listed.extent.send_replace(Extent { span, pages });
+        }
     }
 }
 
-impl Drop for Use {
+impl Drop for Listed {
     fn drop(&mut self) {
         self.uses.extents.lock().remove(self.key);
     }

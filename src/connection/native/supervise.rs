@@ -6,10 +6,11 @@ use futures::future::OptionFuture;
 use tokio::time::timeout;
 
 use super::session::Session;
+use crate::connection::ending::TEARDOWN_STEP;
 use crate::connection::in_flight::{InFlight, Notice};
 use crate::connection::landing;
 use crate::connection::link::{Link, PeerSession};
-use crate::connection::teardown::{Endpoints, TEARDOWN_STEP};
+use crate::connection::teardown::Endpoints;
 use crate::progress::Endpoint;
 use crate::transfer::Carrier;
 use crate::ucp::Worker;
