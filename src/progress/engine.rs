@@ -110,9 +110,10 @@ impl Engine {
         });
         ucp::freeze_at_exit(Arc::<Self>::downgrade(&engine));
         // Made here, so that the worker is shut down even if the task is never polled.
-        let owner = Owner(engine.clone());
+        let (owner, stopping) = (Owner(engine.clone()), poller.stopping());
         let task = engine.runtime.spawn(fork::task(async move {
             owner.0.pass_on_signals(descriptor).await;
+            let _turn = stopping.acquire().await;
             let _ = spawn_blocking(&Handle::current(), move || drop(owner)).await;
         }));
         Ok((engine, task))

@@ -5,9 +5,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
 
 use super::driver;
 use super::engine::Driver;
+
+/// How many workers are destroyed at one time. Each takes a thread, and UCX's global locks.
+const STOPPING: usize = 4;
 
 pub(crate) struct Poller {
     runtime: Handle,
@@ -15,16 +19,23 @@ pub(crate) struct Poller {
     /// Each is started when it is first given a worker.
     drivers: Box<[OnceLock<Driver>]>,
     workers: AtomicUsize,
+    stopping: Arc<Semaphore>,
 }
 
 impl Poller {
     pub(crate) fn start(runtime: &Handle, spin: Duration) -> Arc<Self> {
         let drivers = (0..runtime.metrics().num_workers()).map(|_| OnceLock::new()).collect();
-        Arc::new(Self { runtime: runtime.clone(), spin, drivers, workers: AtomicUsize::new(0) })
+        let (workers, stopping) = (AtomicUsize::new(0), Arc::new(Semaphore::new(STOPPING)));
+        Arc::new(Self { runtime: runtime.clone(), spin, drivers, workers, stopping })
     }
 
     pub(super) fn runtime(&self) -> &Handle {
         &self.runtime
+    }
+
+    /// Has a permit for each worker that may be destroyed now.
+    pub(super) fn stopping(&self) -> Arc<Semaphore> {
+        self.stopping.clone()
     }
 
     /// The loop for a new worker. With one loop for all, a runtime's threads would take turns.

@@ -312,7 +312,7 @@ pub(super) enum ChunkPath {
     Nowhere,
     /// The memory as it lies.
     InPlace,
-    /// A list of its pieces, which UCX gathers as it copies them into a shared-memory queue.
+    /// A list of its pieces, which UCX gathers as they are copied into a queue or a socket.
     Gathered,
     /// Staging memory, which we copy it to or from.
     ViaHost,
@@ -332,7 +332,7 @@ pub(super) fn chunk(
         Device if !on_device => ChunkPath::ViaPinned,
         _ if memory.in_place => ChunkPath::InPlace,
         Device => ChunkPath::ViaDevice,
-        Host if sending && link.transport == Transport::SharedMemory => ChunkPath::Gathered,
+        Host if sending && is_copied(link) => ChunkPath::Gathered,
         Host => ChunkPath::ViaHost,
     }
 }
@@ -349,7 +349,12 @@ pub(super) fn staged_chunks(stage: Stage, longest: usize) -> usize {
 /// revoking a registration crashes unless its cache is working, and where it has to copy the data
 /// anyway, registering gains nothing.
 pub(super) fn avoids_registration(link: &Capabilities, len: usize) -> bool {
-    matches!(link.transport, Transport::SharedMemory | Transport::Tcp) && len >= RENDEZVOUS
+    is_copied(link) && len >= RENDEZVOUS
+}
+
+/// Whether the link copies host data on its way, and so needs no memory to be registered.
+fn is_copied(link: &Capabilities) -> bool {
+    matches!(link.transport, Transport::SharedMemory | Transport::Tcp)
 }
 
 #[cfg(test)]

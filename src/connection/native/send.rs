@@ -254,7 +254,8 @@ impl Sender {
             return false;
         };
         let mark = self.link.session().with(|session, _| session.queues().next_mark(to));
-        let awaited = ledger.is_awaited(mark, patience);
+        // A peer that awaited the last message may still be finishing a direct copy of its own.
+        let awaited = ledger.is_awaited(mark, patience * if unawaited == 0 { 3 } else { 1 });
         if awaited {
             self.unawaited.store(0, Ordering::Relaxed);
         }

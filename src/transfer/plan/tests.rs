@@ -161,7 +161,8 @@ fn a_chunk_is_staged_only_if_ucx_cannot_take_it_as_it_lies() {
     const SEND: bool = true;
     for (link, sending, memory, expected) in [
         (TCP, SEND, host(MIB), ChunkPath::InPlace),
-        (TCP, SEND, pages(8, KIB), ChunkPath::ViaHost),
+        (TCP, SEND, pages(8, KIB), ChunkPath::Gathered),
+        (RDMA, SEND, pages(8, KIB), ChunkPath::ViaHost),
         (QUEUE, SEND, pages(8, KIB), ChunkPath::Gathered),
         (QUEUE, !SEND, pages(8, KIB), ChunkPath::ViaHost),
         (QUEUE, !SEND, Shape { pieces: 0, ..host(MIB) }, ChunkPath::Nowhere),
