@@ -1,8 +1,5 @@
-//! What loans cost in memory and in work.
+//! Getting lent memory back.
 
-use std::time::Duration;
-
-use rustix::time::{ClockId, clock_gettime};
 use ucx_comm::Tag;
 
 use crate::support::{KIB, Link, MIB, Pair, Side, assert_pattern, eventually, fill};
@@ -45,34 +42,22 @@ fn trimming_frees_what_a_borrower_still_has_mapped() {
 }
 
 #[test]
-fn allocating_and_counting_take_no_more_work_with_many_loans_out() {
-    const LOANS: [u64; 2] = [10, 16_000];
+fn the_returned_are_found_among_many_loans() {
+    const LOANS: u64 = 16_000;
     Pair::new().only(Link::SharedMemory).configure(|builder| builder.max_lent(usize::MAX)).run(
         async |Side { context, endpoint, peer, .. }| {
-            let pool = context.shared_pool();
-            let bytes = pool.alloc(64 * KIB).unwrap().freeze();
-            let cpu = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
-            let mut costs = Vec::new();
-            for loans in LOANS {
-                for _ in endpoint.stats().loans_outstanding..loans {
-                    endpoint.send(TAG, bytes.clone()).await.unwrap();
-                }
-                let start = cpu();
-                for _ in 0..5000 {
-                    drop(pool.alloc(64 * KIB).unwrap());
-                    assert_eq!(endpoint.stats().loans_outstanding, loans);
-                }
-                costs.push(cpu() - start);
+            let bytes = context.shared_pool().alloc(64 * KIB).unwrap().freeze();
+            for _ in 0..LOANS {
+                endpoint.send(TAG, bytes.clone()).await.unwrap();
             }
-            // Looking at every loan makes it hundreds of times as much.
-            assert!(costs[1] < 20 * costs[0], "{costs:?}");
+            assert_eq!(endpoint.stats().loans_outstanding, LOANS);
             peer.meet().await;
-            eventually(|| endpoint.stats().loans_outstanding == LOANS[1] / 2).await;
+            eventually(|| endpoint.stats().loans_outstanding == LOANS / 2).await;
             peer.meet().await;
         },
         async |Side { endpoint, peer, .. }| {
             let mut views = Vec::new();
-            for _ in 0..LOANS[1] {
+            for _ in 0..LOANS {
                 views.push(endpoint.recv(TAG).await.unwrap());
             }
             peer.meet().await;

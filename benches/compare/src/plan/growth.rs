@@ -21,7 +21,7 @@ pub fn rows() -> Vec<Row> {
         ..Work::new(Pattern::Connect, Host, 1, 8)
     };
     vec![
-        row("probes", "N pending probes", 200, pile(Pile::Probes, 8), LINEAR),
+        row("probes", "N pending probes", 2000, pile(Pile::Probes, 8), LINEAR),
         row("loans", "N outstanding loans", 400, pile(Pile::Loans, 64 * KIB), LINEAR),
         row("cancelled", "N cancelled receives", 2000, pile(Pile::CancelledReceives, 8), LINEAR),
         row("connections", "Making N connections", 20, pile(Pile::Connections, 8), LINEAR).once(),
