@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::connection::Config;
+use crate::connection::{Config, check_interface};
 use crate::protocol::limits::{LARGEST_HEADER, LARGEST_MESSAGE, MOST_FRAMES};
 use crate::ucp::settings;
 use crate::{Context, PoolOptions, Result, error};
@@ -13,7 +13,7 @@ const DEEPEST_HEADER: usize = 1024;
 
 /// Options for a [`Context`]. The defaults suit most uses.
 ///
-/// The `max_` limits are on what this context receives. A Rust peer learns them when it connects,
+/// The `max_` limits on messages and channels are on what this context receives. A Rust peer learns them when it connects,
 /// and its sends that would pass them fail with [`LimitExceeded`](crate::ErrorKind::LimitExceeded).
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -22,6 +22,8 @@ pub struct ContextBuilder {
     dedicated_thread: bool,
     options: Vec<(String, String)>,
     dask: Switches,
+    ports: Option<RangeInclusive<u16>>,
+    interface: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -103,9 +105,10 @@ impl ContextBuilder {
         /// producer that fails never looks finished. Off by default; turn it on in new programs.
         strict_channels(on: bool) => config.strict_channels;
         /// Whether a channel that its opener drops or resets before it has been accepted is thrown
-        /// away, with all that was sent on it. Off by default. It suits a server that answers every
-        /// channel, and would lose those of a client that sends and does not wait for an answer.
-        skip_cancelled_channels(on: bool) => config.skip_cancelled_channels;
+        /// away, with all that was sent on it, even if it was finished. Off by default. It suits a
+        /// server that answers every channel. A client that sends and does not wait for an answer
+        /// would lose its requests, and its `close` would still succeed.
+        skip_abandoned_channels(on: bool) => config.skip_abandoned_channels;
         /// Runs the driver on a thread of its own even inside a tokio runtime, so that transfers go
         /// on while that runtime is blocked, and after it has shut down. Off by default.
         dedicated_thread(on: bool) => dedicated_thread;
@@ -172,14 +175,16 @@ impl ContextBuilder {
 
     /// The ports on which UCX accepts data over TCP, for a firewall to open in both directions. Each
     /// process on a host needs one, clients too. Any free port by default; `UCX_TCP_PORT_RANGE` overrides it.
-    pub fn port_range(self, ports: RangeInclusive<u16>) -> Self {
+    pub fn port_range(mut self, ports: RangeInclusive<u16>) -> Self {
+        self.ports = Some(ports.clone());
         self.ucx_option("TCP_PORT_RANGE", format!("{}-{}", ports.start(), ports.end()))
     }
 
     /// Confines UCX to one interface or RDMA port, or to several with commas between them, such as
     /// `"eth0,mlx5_0:1"`. By default a connection has the interface of its own address, and every RDMA
     /// port. `UCX_NET_DEVICES` overrides it.
-    pub fn interface(self, name: impl Into<String>) -> Self {
+    pub fn interface(mut self, name: impl Into<String>) -> Self {
+        let name = self.interface.insert(name.into()).clone();
         self.ucx_option("NET_DEVICES", name)
     }
 
@@ -199,7 +204,13 @@ impl ContextBuilder {
                 ));
             }
         }
-        Ok(())
+        if let Some(ports) = self.ports.as_ref().filter(|ports| ports.is_empty()) {
+            return Err(error!(
+                InvalidInput,
+                "port_range is {ports:?}, which is empty; put the lower port first"
+            ));
+        }
+        self.interface.as_deref().map_or(Ok(()), check_interface)
     }
 }
 

@@ -39,7 +39,8 @@ impl ByteStream {
 
     /// Ends both directions, as [`ChannelSender::reset`](crate::ChannelSender::reset) does. The peer
     /// reads what was written, and then gets [`io::ErrorKind::ConnectionReset`] with the `reason`.
-    pub fn reset(&self, reason: &str) {
+    pub fn reset(&mut self, reason: &str) {
+        self.unread = Bytes::new();
         self.writing.peer.reset_channel(self.writing.id, reason);
     }
 

@@ -190,7 +190,8 @@ impl ChannelSender {
     }
 
     /// Ends both directions. The peer gets what was sent, and then an [`ErrorKind::Reset`] with the
-    /// first 1,024 bytes of `reason`; what it has sent and you have not received is dropped.
+    /// first 1,024 bytes of `reason`; what it has sent and you have not received is dropped. After
+    /// [`finish`](Self::finish), the peer still sees a clean end.
     pub fn reset(&self, reason: &str) {
         self.half.peer.reset_channel(self.half.id, reason);
     }

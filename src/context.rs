@@ -134,8 +134,8 @@ impl Context {
 
     /// Waits until every connection has ended and let go of UCX, so that the process can exit.
     ///
-    /// It closes nothing. Drop your endpoints and listeners first, and then await this to let their
-    /// closes finish in the background.
+    /// It closes nothing, and does not wait for listeners. Drop your endpoints first, and then await
+    /// this to let their closes finish in the background.
     ///
     /// # Cancel safety
     ///

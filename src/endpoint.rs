@@ -121,10 +121,13 @@ impl Endpoint {
     /// Like [`recv_into`](Self::recv_into), but gives up when `stop` completes, such as a timer or a
     /// cancellation token. It then returns the buffer with `None`.
     ///
-    /// The payload that it would have received is [discarded](Self::discard), now or when it comes, and
-    /// a transfer that has begun ends within a few chunks. The buffer may be partly filled, but nothing
-    /// writes to it after this returns. That takes the sender's answer or its death, and a Python peer
-    /// finishes a transfer that has begun.
+    /// The payload that it would have received is [discarded](Self::discard), now or when it comes, so
+    /// give each request a tag of its own: a retry under the same tag loses its reply if the first never
+    /// comes. A payload that is here and needs no transfer is returned even if `stop` has completed.
+    ///
+    /// A transfer that has begun ends within a few chunks, or with a Python peer runs to its end. The
+    /// buffer may be partly filled, but nothing writes to it after this returns it. That takes the
+    /// sender's answer, so it is an error if the connection fails first.
     ///
     /// # Errors
     ///
@@ -143,17 +146,20 @@ impl Endpoint {
         self.connection.recv_tag_into_until(tag.0, buffer, stop.map(drop))
     }
 
-    /// Drops the next `count` payloads under `tag`, whether they have arrived or not. `usize::MAX`
-    /// drops all that ever come.
+    /// Drops the next payload under `tag`, now or when it comes. It takes its place among the receives
+    /// at this call, and does not keep the connection open.
     ///
     /// Use it for a reply that you have stopped waiting for, which would otherwise hold some of the
     /// peer's credit, or its buffer, until the connection ends. A large payload is not moved, and a Rust
     /// peer's send that waits for it to be fails with [`Stopped`](crate::ErrorKind::Stopped).
-    ///
-    /// It acts as a task that receives them one after another, the first from this call on. That task
-    /// does not keep the connection open.
-    pub fn discard(&self, tag: Tag, count: usize) {
-        self.connection.discard(tag.0, count);
+    pub fn discard(&self, tag: Tag) {
+        self.connection.discard(tag.0, 1);
+    }
+
+    /// Gives up `tag` for the rest of the connection, and [discards](Self::discard) every payload under
+    /// it. Do not receive under it afterwards: such a receive would take any one of them.
+    pub fn discard_all(&self, tag: Tag) {
+        self.connection.discard(tag.0, usize::MAX);
     }
 
     /// Waits for a payload under `tag`, and describes it without receiving it. A Python peer's is
@@ -255,7 +261,8 @@ impl Endpoint {
     ///
     /// # Errors
     ///
-    /// If the connection has ended, the peer is Python, or the header passes its limit.
+    /// If the connection has ended, the peer is Python or allows no channels at all, or the header
+    /// passes its limit.
     ///
     /// # Cancel safety
     ///
@@ -329,7 +336,8 @@ impl Endpoint {
         self.connection.close_reason()
     }
 
-    /// Whether the connection has ended. While a graceful close is under way, it has not.
+    /// Whether the connection has ended. While a graceful close is under way it has not, though calls
+    /// may already fail with [`Closed`](crate::ErrorKind::Closed).
     pub fn is_closed(&self) -> bool {
         self.close_reason().is_some()
     }

@@ -86,7 +86,7 @@ impl Incoming {
     /// work now queued on its stream.
     ///
     /// The accepted message's frame views the buffer, or is empty if that is [`Pages`](crate::Pages).
-    /// Once the frame has been dropped, the lease gives the buffer back.
+    /// Once the frame has been dropped, even an empty one, the lease gives the buffer back.
     ///
     /// # Errors
     ///
@@ -154,9 +154,10 @@ impl Incoming {
     /// Like [`accept`](Self::accept), but gives up when `stop` completes, and then returns `None`.
     ///
     /// The transfer then ends within a few chunks, the message is discarded, and a Rust peer's send
-    /// fails with [`Stopped`](crate::ErrorKind::Stopped). When this returns, nothing writes to your
-    /// buffers any more, and their leases give them back, partly filled. That takes the sender's
-    /// answer or its death, and a Python peer sends the whole message regardless.
+    /// fails with [`Stopped`](crate::ErrorKind::Stopped). When this returns `None`, nothing
+    /// writes to your buffers any more, and their leases give them back, partly filled. That takes the
+    /// sender's answer, so it is an error if the connection fails first. A Python peer sends the whole
+    /// message regardless, and a message that needs no transfer is returned even if `stop` has completed.
     ///
     /// # Errors
     ///

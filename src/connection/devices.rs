@@ -5,6 +5,7 @@
 //! overruns its memory when a peer has the other. So a worker is given one family, the interface that
 //! its connections pass through, and the RDMA devices.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::path::Path;
 use std::{fs, io};
@@ -25,6 +26,20 @@ pub(super) struct Devices {
     options: Options,
     /// Where UCX will listen for data: the first address of each interface.
     addresses: Vec<IpAddr>,
+}
+
+/// Fails unless this host has one of the devices in `names`. Hosts that differ can share a list.
+pub(crate) fn check_interface(names: &str) -> Result<()> {
+    let interfaces = Interfaces::list(&[])?.all.into_iter().map(|one| one.name);
+    let known: BTreeSet<_> = interfaces.chain(rdma_ports()).collect();
+    if names.split(',').any(|name| known.contains(name)) {
+        return Ok(());
+    }
+    let some = Vec::from_iter(known.into_iter().take(8)).join(", ");
+    Err(error!(
+        InvalidInput,
+        "`interface` is {names:?}, and this host has no such device with an address; name one such as {some}"
+    ))
 }
 
 /// The host's interfaces at one moment, and the user's word on them.

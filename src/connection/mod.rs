@@ -38,6 +38,7 @@ pub(crate) use any::Connection;
 pub(crate) use config::Config;
 pub(crate) use connect::{admit, bind, dial, resolve};
 pub(crate) use delivery::{Pool, Target};
+pub(crate) use devices::check_interface;
 #[cfg(feature = "cli")]
 pub(crate) use devices::rdma_ports;
 pub(crate) use native::NativePeer;

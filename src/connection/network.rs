@@ -147,12 +147,14 @@ impl NetworkWorkers {
         let allowed = !further || range.has_spare(addresses);
         for port in range.free(addresses).take_while(|_| allowed) {
             let context = open_context(&self.settings, &devices, Some(port))?;
-            let worker = match Worker::with_client_id(context.clone(), self.client_id.encode()) {
+            let mut worker = match Worker::with_client_id(context.clone(), self.client_id.encode())
+            {
                 Err(error) if Status::behind(&error) == Some(Status::BUSY) => continue,
                 outcome => outcome?,
             };
             let ports = addresses.iter().filter_map(|&ip| DataPort::find((ip, port).into()));
             let ports = Vec::from_iter(ports);
+            worker.adopt_ports(&ports);
             let (engine, driver) = Engine::start(worker, &self.poller, BURST)?;
             let _ = self.drivers.send(driver);
             let mut watchers = JoinSet::new();
@@ -173,7 +175,7 @@ impl NetworkWorkers {
         Err(match range.bounds() {
             Some(ports) => error!(
                 AddressInUse,
-                "no port of UCX_TCP_PORT_RANGE, {}-{}, is free; widen it: each process on a host takes \
+                "no port of UCX_TCP_PORT_RANGE, {}-{}, is free; widen it (`port_range`): each process on a host takes \
                  one, which stays taken for a minute after it exits",
                 ports.start(),
                 ports.end()

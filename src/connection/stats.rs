@@ -11,7 +11,7 @@ use crate::transfer::{Direction, Moved};
 #[non_exhaustive]
 pub struct EndpointStats {
     /// A message counts when its send is committed, and a large frame's bytes when they have moved: not
-    /// at all if the receiver declines or discards them, or the transfer fails.
+    /// at all if the receiver declines or discards them, or the transfer fails. The message still counts.
     pub sent: Traffic,
     /// A message counts when it is announced, and its bytes as for `sent`, by the kind of memory at its
     /// sender.

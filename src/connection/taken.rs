@@ -15,7 +15,7 @@ use crate::memory::{
 };
 use crate::progress::{Job, shutdown};
 use crate::protocol::FrameInfo;
-use crate::{BufferError, Result};
+use crate::{BufferError, ErrorKind, Result};
 
 /// Ends a receive early, and has its message discarded.
 pub(crate) type Stop<'a> = Pin<&'a mut (dyn Future<Output = ()> + Send)>;
@@ -213,11 +213,12 @@ impl Taken {
                 landed => landed.map(Some),
             });
             let Some(landed) = landed.await else {
-                if let Some(mut job) = self.refuse(Refusal::Discarded) {
-                    // Whatever its outcome, the job has then let go of the targets.
-                    let _ = poll_fn(|cx| poll_job(&*self.link, cx, &mut job)).await;
-                }
-                return Ok(None);
+                let Some(mut job) = self.refuse(Refusal::Discarded) else { return Ok(None) };
+                return match poll_fn(|cx| poll_job(&*self.link, cx, &mut job)).await {
+                    // The connection has failed, and the peer may still be writing to the targets.
+                    Err(error) if error.kind() != ErrorKind::Stopped => Err(error),
+                    _ => Ok(None),
+                };
             };
             message.moving = None;
             arrived = landed.map(|landed| {

@@ -150,9 +150,9 @@ pub enum ErrorKind {
     Aborted,
     /// The peer died or aborted, or its link was cut.
     ConnectionLost,
-    /// The channel was reset; see [`Error::reset_reason`].
+    /// The channel was reset, or its strict sender was dropped unfinished; see [`Error::reset_reason`].
     Reset,
-    /// The peer dropped its reading end of the channel.
+    /// The peer dropped its reading end of the channel, or discarded what was being sent.
     Stopped,
     /// The buffer cannot hold the payload, which stays queued.
     BufferTooSmall,

@@ -151,7 +151,8 @@ impl Foreign {
     /// [`Pages`](super::Pages), and what lies outside the memory is ignored.
     ///
     /// A [`Slice`](super::Slice) or `Pages` uses only what it selects. Uses that begin after the call
-    /// are not waited for.
+    /// are not waited for. A [`Message`](crate::Message) uses its frames until it is dropped, and a
+    /// cancelled send until the peer has received or dropped it, or the connection has ended.
     ///
     /// # Cancel safety
     ///

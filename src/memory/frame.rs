@@ -17,7 +17,8 @@ pub enum Frame {
     Host(Bytes),
     /// GPU memory.
     Device(DeviceFrame),
-    /// Scattered memory of either kind, to be sent. No received frame is this.
+    /// Scattered memory of either kind, to be sent. No received frame is this, and nor are host
+    /// pages of up to 32 KiB, which are copied at once into a [`Host`](Self::Host) frame.
     Paged(PagedFrame),
 }
 

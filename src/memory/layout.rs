@@ -221,14 +221,18 @@ impl Layout {
     /// Copies `range` to the start of `into`. On the host, holes become zeros.
     pub(crate) async fn gather(&self, range: Range<usize>, into: &Region) -> Result<()> {
         let (mut moves, mut end) = (Vec::new(), 0);
-        for (offset, from) in self.within(range) {
-            if offset > end && into.device().is_none() {
+        let zero = |gap: Range<usize>| {
+            if !gap.is_empty() && into.device().is_none() {
                 // SAFETY: the gap lies in a host region that this transfer may write.
-                unsafe { into.span.slice(end..offset).as_ptr().write_bytes(0, offset - end) };
+                unsafe { into.span.slice(gap.clone()).as_ptr().write_bytes(0, gap.len()) };
             }
+        };
+        for (offset, from) in self.within(range.clone()) {
+            zero(end..offset);
             end = offset + from.len;
             moves.push(Move { from, to: into.span.slice(offset..end) });
         }
+        zero(end..range.len());
         self.run(moves, into.keep(), true).await
     }
 

@@ -78,8 +78,9 @@ extern "C" fn in_child() {
         let start = std::ptr::with_exposed_provenance_mut(address);
         let flags = MapFlags::PRIVATE | MapFlags::FIXED | MapFlags::NORESERVE;
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a slab in the list has its file open and mapped there. The new mapping shows the
-        // same bytes at the same addresses, and the child has no other thread.
+        // SAFETY: a slab in the list has its file open and mapped there. The child has no other
+        // thread, and the new mapping shows the same bytes at the same addresses, until the parent
+        // changes them: the caller of `fork` answers for that, as the docs say.
         let _ = unsafe { mm::mmap(start, len, access, flags, BorrowedFd::borrow_raw(file), 0) };
     }
     // The child may close the files before it forks in its turn. It may not free memory here.

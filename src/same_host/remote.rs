@@ -4,15 +4,17 @@ use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::ops::Range;
 use std::ptr::without_provenance_mut;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use libc::iovec;
+use parking_lot::Mutex;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use smallvec::{SmallVec, smallvec};
 
 use super::borrower::Borrower;
 use super::counters::Counters;
 use crate::memory::Layout;
+use crate::process::fork::Origin;
 use crate::protocol::MapEntry;
 
 /// The most entries that one system call takes.
@@ -24,7 +26,12 @@ const MOST_ENTRIES: usize = libc::UIO_MAXIOV as usize;
 /// touches this page first, in the same system call, and its address is random: in any other process
 /// the call fails there, having done nothing.
 pub(crate) fn guard_page() -> usize {
-    static GUARD_PAGE: LazyLock<usize> = LazyLock::new(|| {
+    // A forked child does not inherit the page. It makes a context only if none was in use at the fork,
+    // so it does not find this locked.
+    static GUARD_PAGE: Mutex<Option<(Origin, usize)>> = Mutex::new(None);
+    let mut known = GUARD_PAGE.lock();
+    known.take_if(|(origin, _)| origin.is_inherited());
+    let (_, address) = known.get_or_insert_with(|| {
         let wish = without_provenance_mut(RandomState::new().hash_one(()) as usize >> 18 & !0xffff);
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the address is only a hint, so nothing is replaced, and the page is never used.
@@ -32,9 +39,9 @@ pub(crate) fn guard_page() -> usize {
             mm::mmap_anonymous(wish, 1, access, MapFlags::PRIVATE)
                 .and_then(|page| mm::madvise(page, 1, Advice::LinuxDontFork).map(|()| page))
         };
-        page.map_or(0, <*mut _>::addr)
+        (Origin::here(), page.map_or(0, <*mut _>::addr))
     });
-    *GUARD_PAGE
+    *address
 }
 
 /// A process on this host, and the gate to its memory.

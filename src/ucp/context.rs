@@ -192,7 +192,7 @@ impl Registration {
 
 // SAFETY: the handle is only ever unmapped, under the context's lock.
 unsafe impl Send for Registration {}
-// SAFETY: a shared reference allows nothing.
+// SAFETY: a shared reference gives only the handle, which UCX lets any thread pass to a request.
 unsafe impl Sync for Registration {}
 
 impl Drop for Registration {

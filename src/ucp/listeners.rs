@@ -128,7 +128,8 @@ impl Listeners {
                 .into(),
             ..Default::default()
         };
-        // SAFETY: the request is live. A failed query leaves the address empty.
+        // SAFETY: the request is live. A failed query leaves the address empty. UCX trusts the client's
+        // bytes here, as it does when a request is accepted.
         unsafe { (self.api.ucp_conn_request_query)(raw, &mut attributes) };
         let listener = &mut self.open[key];
         let Some(client) =

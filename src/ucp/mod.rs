@@ -85,8 +85,11 @@ impl Status {
 
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Ok(ucx) = load() else { return write!(f, "status {}", self.0) };
-        // SAFETY: UCX returns a static C string for any status.
+        let is_known = (sys::UCS_ERR_CONNECTION_RESET..=sys::UCS_OK).contains(&self.0)
+            || self.0 == sys::UCS_ERR_ENDPOINT_TIMEOUT;
+        let (Ok(ucx), true) = (load(), is_known) else { return write!(f, "status {}", self.0) };
+        // SAFETY: UCX returns a constant C string for a status that it knows. For any other it would
+        // write to a buffer that all threads share.
         let text = unsafe { CStr::from_ptr((ucx.api.ucs_status_string)(self.0)) };
         f.write_str(&text.to_string_lossy())
     }

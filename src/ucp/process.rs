@@ -84,6 +84,7 @@ pub(crate) fn freeze_at_exit(running: Weak<dyn Freeze>) {
     let mut all = RUNNING.lock();
     if EXITING.load(Ordering::Acquire) {
         // `at_exit` may already have been through the list.
+        drop(all);
         return freeze(&running);
     }
     all.retain(|other| other.strong_count() > 0);

@@ -341,9 +341,9 @@ impl Requests {
         }
     }
 
-    /// Keeps the memory of all that is pending for good, since UCX cannot be stopped.
+    /// Keeps the memory of all that is pending for good, and the context, since UCX cannot be stopped.
     pub(super) fn leak(&mut self) {
-        std::mem::forget(std::mem::take(&mut self.pending));
+        std::mem::forget((std::mem::take(&mut self.pending), self.context.clone()));
     }
 
     #[inline]

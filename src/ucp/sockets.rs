@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
-use socket2::{Socket, TcpKeepalive};
+use socket2::{Socket, TcpKeepalive, Type};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -84,11 +84,14 @@ impl UcxSocket {
         listening: SocketAddr,
         wanted: impl Fn(SocketAddr) -> bool,
     ) -> io::Result<impl Iterator<Item = io::Result<Self>>> {
-        Self::matching(move |local, peer| {
-            local.port() == listening.port()
+        let found = Self::matching(move |local, peer| {
+            (local.port(), local.is_ipv4()) == (listening.port(), listening.is_ipv4())
                 && (listening.ip().is_unspecified() || local.ip() == listening.ip())
                 && peer.is_some_and(&wanted)
-        })
+        })?;
+        let is_udp =
+            |socket: &Self| socket.duplicate.r#type().is_ok_and(|kind| kind != Type::STREAM);
+        Ok(found.filter(move |socket| !socket.as_ref().is_ok_and(is_udp)))
     }
 
     /// This process's sockets, newest first, whose local and peer addresses `fit`.

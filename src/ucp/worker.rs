@@ -35,6 +35,8 @@ pub(crate) struct Worker {
     endpoints: Endpoints,
     listeners: Listeners,
     backlogs: Backlogs,
+    /// Those that UCX has open, or has closed and still has a handler for.
+    ports: Vec<DataPort>,
     /// To be run once the worker's lock is released.
     completions: Vec<Completion>,
 }
@@ -84,9 +86,9 @@ impl Worker {
             let requests = Requests::new(context, raw, notes);
             (requests, Endpoints::new(api, raw, notes), Listeners::new(api, raw, notes))
         };
-        let (backlogs, completions) = Default::default();
+        let (backlogs, ports, completions) = Default::default();
         let worker =
-            Self { raw, api, notes, requests, endpoints, listeners, backlogs, completions };
+            Self { raw, api, notes, requests, endpoints, listeners, backlogs, ports, completions };
         let fields = sys::UCP_AM_HANDLER_PARAM_FIELD_ID
             | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
             | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG;
@@ -257,9 +259,16 @@ impl Worker {
         self.endpoints.accept(listeners, request, detect, failure)
     }
 
+    /// Tells the worker of its data ports, so that it can clean up after them when it ends.
+    pub(crate) fn adopt_ports(&mut self, ports: &[DataPort]) {
+        self.ports = ports.into();
+    }
+
     /// Cleans up after a `port` of this worker's that UCX has closed. False if it cannot yet.
     pub(crate) fn forget_port(&mut self, port: &DataPort) -> bool {
-        port.remove_handler(self.api)
+        let forgotten = port.remove_handler(self.api);
+        self.ports.retain(|other| !forgotten || other.address() != port.address());
+        forgotten
     }
 
     pub(crate) fn close_listener(&mut self, key: usize) {
@@ -439,22 +448,30 @@ impl Worker {
         }
     }
 
-    fn destroy(&mut self) {
-        for key in self.listeners.keys() {
-            self.close_listener(key);
-        }
+    /// Says whether it could. For lack of descriptors, UCX's thread may keep a handler that points at
+    /// the worker, which must then stay for good.
+    fn destroy(&mut self) -> bool {
+        self.listeners.keys().into_iter().for_each(|key| self.close_listener(key));
         for id in self.endpoints.iter().map(OpenEndpoint::id).collect::<Vec<_>>() {
             self.close_endpoint(id);
         }
         self.run_dry();
+        // The endpoints have given back their descriptors.
+        self.listeners.keys().into_iter().for_each(|key| self.close_listener(key));
         self.discard_unexpected(0, 0);
         self.run_dry();
-        // SAFETY: nothing uses the worker after this, nor therefore its requests and its notes.
+        let is_tidy = |port: &DataPort| port.is_open() || port.remove_handler(self.api);
+        if !self.listeners.keys().is_empty() || !self.ports.iter().all(is_tidy) {
+            return false;
+        }
+        // SAFETY: no listener and no stale handler is left, so nothing uses the worker after this, nor
+        // therefore its requests and its notes.
         unsafe {
             self.requests.detach();
             (self.api.ucp_worker_destroy)(self.raw);
             drop(Box::from_raw(self.notes.as_ptr()));
         }
+        true
     }
 }
 
@@ -464,7 +481,7 @@ impl Drop for Worker {
         // A peer's CUDA IPC copy outlives our worker, and now nothing can tell us when it ends.
         let _leaked = ManuallyDrop::new(self.take_exposed(None));
         // UCX warns of the requests that a dead peer left it, which is no news to the user.
-        if unless_exiting(|| quietly(|| self.destroy())).is_none() {
+        if unless_exiting(|| quietly(|| self.destroy())) != Some(true) {
             self.requests.leak();
             self.listeners.leak();
         }

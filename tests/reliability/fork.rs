@@ -132,7 +132,7 @@ impl Handles {
         refused(endpoint.probe(Tag(1)));
         refused(async { endpoint.try_probe(Tag(1)) });
         refused(endpoint.recv_into_until(Tag(1), vec![0; 8], std::future::pending::<()>()));
-        endpoint.discard(Tag(1), 1);
+        endpoint.discard(Tag(1));
         refused(endpoint.open_channel_when_ready(&()));
         refused(endpoint.recv_message());
         refused(endpoint.open_channel(&()));

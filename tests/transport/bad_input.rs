@@ -136,3 +136,14 @@ fn an_errors_source_is_that_of_the_system_or_the_codec() {
     assert!(error.source().unwrap().is::<std::io::Error>());
     assert!(Error::new(ErrorKind::Other, "mine").source().is_none());
 }
+
+#[test]
+fn a_wrong_interface_or_port_range_is_refused_by_name() {
+    run(async {
+        let error = Context::builder().interface("nope0").build().unwrap_err();
+        assert_error(&error, ErrorKind::InvalidInput, &["`interface`", "nope0", "lo"]);
+        let backwards = std::ops::RangeInclusive::new(41_010, 41_000);
+        let error = Context::builder().port_range(backwards).build().unwrap_err();
+        assert_error(&error, ErrorKind::InvalidInput, &["port_range", "empty"]);
+    });
+}

@@ -151,12 +151,14 @@ fn discard_drops_what_has_come_and_what_is_yet_to() {
         },
         async |Side { endpoint, peer, .. }| {
             endpoint.probe(TAG).await.unwrap();
-            endpoint.discard(TAG, 0);
-            endpoint.discard(TAG, 2);
-            endpoint.discard(ENDLESS, usize::MAX);
+            endpoint.discard(TAG);
+            endpoint.discard(TAG);
+            endpoint.discard_all(ENDLESS);
+            let mut third = pin!(endpoint.recv(TAG));
+            assert_pending(&mut third).await;
             peer.meet().await;
             peer.meet().await;
-            assert_frame(&endpoint.recv(TAG).await.unwrap(), 2, 100);
+            assert_frame(&third.await.unwrap(), 2, 100);
         },
     );
 }

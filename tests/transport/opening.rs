@@ -87,7 +87,7 @@ fn stalled_channels_do_not_keep_a_server_from_its_requests() {
 fn requests_that_are_cancelled_in_time_neither_count_nor_arrive() {
     Pair::new()
         .configure_there(|builder| {
-            builder.skip_cancelled_channels(true).max_channels(10).max_unread(MIB)
+            builder.skip_abandoned_channels(true).max_channels(10).max_unread(MIB)
         })
         .run(
             async |Side { endpoint, peer, .. }| {
@@ -112,4 +112,15 @@ fn requests_that_are_cancelled_in_time_neither_count_nor_arrive() {
                 peer.meet().await;
             },
         );
+}
+
+#[test]
+fn an_open_does_not_wait_for_a_peer_that_allows_no_channels() {
+    Pair::new().configure_there(|builder| builder.max_channels(0)).run(
+        async |Side { endpoint, .. }| {
+            let error = endpoint.open_channel_when_ready(&()).await.unwrap_err();
+            assert_error(&error, ErrorKind::LimitExceeded, &["max_channels"]);
+        },
+        async |_| {},
+    );
 }

@@ -12,14 +12,18 @@ async fn send_all(endpoint: &Endpoint, count: u64, len: usize) {
     sends.try_for_each(async |_| Ok(())).await.unwrap();
 }
 
-fn in_reverse(pair: Pair, count: u64, len: usize) {
+/// The receiver has so many receives posted `at_once`.
+fn in_reverse(pair: Pair, count: u64, len: usize, at_once: usize) {
     pair.deadline(Duration::from_secs(240)).run(
         async |here| send_all(&here.endpoint, count, len).await,
         async |Side { endpoint, .. }| {
-            for tag in (0..count).rev() {
-                assert_frame(&endpoint.recv(Tag(tag)).await.unwrap(), tag, len);
+            let receive =
+                async |&tag: &u64| assert_frame(&endpoint.recv(Tag(tag)).await.unwrap(), tag, len);
+            let mut received = 0;
+            for tags in Vec::from_iter((0..count).rev()).chunks(at_once) {
+                received += join_all(tags.iter().map(&receive)).await.len() as u64;
                 // The default window holds 15,887 of the smallest.
-                let unread = endpoint.stats().received.host_messages - (count - tag);
+                let unread = endpoint.stats().received.host_messages - received;
                 assert!(unread <= 16_000, "{unread} payloads lie unread");
             }
         },
@@ -28,14 +32,20 @@ fn in_reverse(pair: Pair, count: u64, len: usize) {
 
 #[test]
 fn a_hundred_thousand_small_payloads_are_received_in_reverse() {
-    in_reverse(Pair::new().only(Link::SharedMemory), 100_000, 8);
-    // Each takes a round trip, which is slow here in a debug build.
-    in_reverse(Pair::new().only(Link::Tcp), count(20_000, 100_000), 8);
+    // One at a time, each takes a round trip.
+    in_reverse(Pair::new(), 100_000, 8, count(500, 1));
 }
 
 #[test]
-fn large_payloads_are_received_in_reverse() {
-    in_reverse(Pair::new(), 1_000, 40_000);
+fn payloads_of_any_size_are_received_in_reverse_one_by_one() {
+    in_reverse(Pair::new(), 17_000, 8, 1);
+    in_reverse(Pair::new(), 1_000, 40_000, 1);
+}
+
+#[test]
+fn the_smallest_window_lets_tags_pass_each_other() {
+    in_reverse(Pair::new().configure(|builder| builder.max_unread_per_channel(0)), 20, 8, 1);
+    in_reverse(Pair::new().configure(|builder| builder.max_unread(1)), 20, 8, 1);
 }
 
 #[test]
@@ -47,7 +57,7 @@ fn abandoned_replies_hold_up_no_receive_and_no_probe() {
             assert_eq!(endpoint.probe(Tag(298)).await.unwrap().len(), 32 * KIB);
             eventually(|| endpoint.try_probe(Tag(297)).unwrap().is_some()).await;
             assert_eq!(endpoint.stats().received.host_messages, 127 + 3);
-            (0..299).for_each(|tag| endpoint.discard(Tag(tag), 1));
+            (0..299).for_each(|tag| endpoint.discard(Tag(tag)));
         },
     );
 }

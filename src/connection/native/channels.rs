@@ -96,7 +96,7 @@ impl Channels {
     }
 
     /// Takes the channel's header if nobody has accepted it, and its opener has ended both directions.
-    pub(super) fn take_if_cancelled(&mut self, id: u32) -> Option<Message> {
+    pub(super) fn take_if_abandoned(&mut self, id: u32) -> Option<Message> {
         let is_in_use = self.is_open(id, End::TheirSending) || self.is_open(id, End::TheirReading);
         if is_in_use { None } else { self.unaccepted.remove(&id) }
     }

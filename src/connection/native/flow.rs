@@ -179,8 +179,8 @@ impl Flows {
         let Flow { account, urgent, .. } = flow!(self, id)?;
         account.read += charge;
         self.total.read += charge;
-        let due = account.read >= self.ours.window / 4
-            || self.total.read >= self.ours.unread / 4
+        let due = account.read >= (self.ours.window / 4).max(1)
+            || self.total.read >= (self.ours.unread / 4).max(1)
             || (*urgent && account.read == account.arrived);
         if !due {
             return None;

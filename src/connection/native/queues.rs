@@ -35,7 +35,7 @@ pub(super) struct Queues {
     channels: Channels,
     flows: Flows,
     wants: Wants,
-    skips_cancelled: bool,
+    skips_abandoned: bool,
     /// How many tags and messages have arrived.
     arrivals: u64,
     /// What a receiver last waited for, until something arrives or it gives up.
@@ -62,7 +62,7 @@ impl Queues {
             channels: Channels::new(listened, ours.channels, theirs.channels),
             flows: Flows::new(ours, theirs),
             wants: Wants::default(),
-            skips_cancelled: config.skip_cancelled_channels,
+            skips_abandoned: config.skip_abandoned_channels,
             arrivals: 0,
             awaited: None,
             stats: EndpointStats::default(),
@@ -478,8 +478,8 @@ impl Queues {
         later: &mut Deferred,
     ) -> Result<(), Malformed> {
         self.note_end(id, end, reason, later)?;
-        if self.skips_cancelled
-            && let Some(header) = self.channels.take_if_cancelled(id)
+        if self.skips_abandoned
+            && let Some(header) = self.channels.take_if_abandoned(id)
         {
             self.credit_header(id, &header);
             let reason = Some("the channel was dropped before it was accepted");

@@ -383,6 +383,9 @@ impl Sender {
     }
 
     pub(crate) async fn open_channel_when_ready(&self, header: &[u8]) -> Result<u32> {
+        if self.limits.channels == 0 {
+            return self.open_channel(header);
+        }
         self.limits.check(header.len(), 0, 0)?;
         let session = self.link.session();
         session

@@ -130,7 +130,9 @@ impl<T> Drop for Access<'_, T> {
         // This also makes `stream` wait for any other stream on which cudarc saw a view used.
         slice.leak();
         let (memory, raw) = (&self.frame.memory, stream.cu_stream());
-        // SAFETY: the stream is live, and `new` made its context current.
+        // The caller's closure may have made another context current.
+        let _context = memory.device.enter();
+        // SAFETY: the stream is live, and its context is current.
         let end = unsafe {
             Event::mark(memory.device, raw.cast()).map(|end| end.or_wait(raw, || memory.clone()))
         };

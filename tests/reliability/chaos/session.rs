@@ -114,7 +114,7 @@ async fn send_unwanted(endpoint: &Endpoint, seed: u64, tag: u64) -> Outcome<()> 
 async fn give_up(endpoint: &Endpoint, seed: u64, tag: u64) -> Outcome<()> {
     match fate(seed, tag) {
         (0, _) => {}
-        (1, _) => endpoint.discard(Tag(tag), 1),
+        (1, _) => endpoint.discard(Tag(tag)),
         (_, len) => {
             // So that the stop meets a transfer that is under way.
             endpoint.probe(Tag(tag)).await?;
