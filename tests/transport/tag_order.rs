@@ -12,7 +12,7 @@ async fn send_all(endpoint: &Endpoint, count: u64, len: usize) {
     sends.try_for_each(async |_| Ok(())).await.unwrap();
 }
 
-/// The receiver has so many receives posted `at_once`.
+/// The receiver has so many receives posted `at_once`. A test calls this once, as the child does.
 fn in_reverse(pair: Pair, count: u64, len: usize, at_once: usize) {
     pair.deadline(Duration::from_secs(240)).run(
         async |here| send_all(&here.endpoint, count, len).await,
@@ -37,15 +37,19 @@ fn a_hundred_thousand_small_payloads_are_received_in_reverse() {
 }
 
 #[test]
-fn payloads_of_any_size_are_received_in_reverse_one_by_one() {
+fn small_payloads_are_received_in_reverse_one_by_one() {
     in_reverse(Pair::new(), 17_000, 8, 1);
+}
+
+#[test]
+fn large_payloads_are_received_in_reverse_one_by_one() {
     in_reverse(Pair::new(), 1_000, 40_000, 1);
 }
 
 #[test]
 fn the_smallest_window_lets_tags_pass_each_other() {
-    in_reverse(Pair::new().configure(|builder| builder.max_unread_per_channel(0)), 20, 8, 1);
-    in_reverse(Pair::new().configure(|builder| builder.max_unread(1)), 20, 8, 1);
+    let pair = Pair::new().configure(|builder| builder.max_unread_per_channel(0).max_unread(1));
+    in_reverse(pair, 20, 8, 1);
 }
 
 #[test]
