@@ -15,7 +15,8 @@ use std::task::{Context, Poll, RawWakerVTable, Wake, Waker};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
-use futures::task::AtomicWaker;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::fork::{self, ProcessBound};
 
@@ -28,7 +29,7 @@ const DISTRUST: Duration = Duration::from_secs(1);
 static TASK_WAKERS: AtomicPtr<RawWakerVTable> = AtomicPtr::new(ptr::null_mut());
 
 thread_local! {
-    static LAST_YIELD: Cell<Option<Arc<Yield>>> = const { Cell::new(None) };
+    static YIELDS: ProcessBound<Arc<Yields>> = ProcessBound::default();
     static STRANDED_AT: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
@@ -51,8 +52,11 @@ pub(crate) fn wake_soon(waker: &Waker) {
         waker.wake_by_ref();
     } else if ptr::eq(waker.vtable(), TASK_WAKERS.load(Ordering::Relaxed)) {
         leave_with_tokio(waker);
-    } else if was_stranded() || !leave_watched(waker) {
-        waker.wake_by_ref();
+    } else {
+        let leave = |yields: &Arc<Yields>| !was_stranded(yields) && leave_watched(yields, waker);
+        if YIELDS.try_with(|yields| yields.own().is_some_and(leave)) != Ok(true) {
+            waker.wake_by_ref();
+        }
     }
 }
 
@@ -68,57 +72,98 @@ fn leave_with_tokio(waker: &Waker) {
 }
 
 /// Whether the watcher has lately had to end one of this thread's yields.
-fn was_stranded() -> bool {
-    let last = LAST_YIELD.try_with(Cell::take).ok().flatten();
-    if last.is_some_and(|last| last.stranded.load(Ordering::Relaxed)) {
+fn was_stranded(yields: &Yields) -> bool {
+    if yields.stranded.swap(false, Ordering::Relaxed) {
         STRANDED_AT.set(Some(Instant::now()));
     }
     STRANDED_AT.get().is_some_and(|then| then.elapsed() < DISTRUST)
 }
 
-/// Says whether `waker` is sure to be woken.
-fn leave_watched(waker: &Waker) -> bool {
-    static WATCHER: LazyLock<ProcessBound<Sender<Arc<Yield>>>> = LazyLock::new(|| {
-        let (sender, yields) = mpsc::channel();
+/// Says whether `waker` is sure to be woken. While a thread keeps yielding, this allocates nothing.
+fn leave_watched(yields: &Arc<Yields>, waker: &Waker) -> bool {
+    static WATCHER: LazyLock<ProcessBound<Sender<Watched>>> = LazyLock::new(|| {
+        let (sender, threads) = mpsc::channel();
         // If it does not start, sending to it fails.
-        let _ = thread::Builder::new().name("ucx-comm-yield".into()).spawn(move || watch(&yields));
+        let _ = thread::Builder::new().name("ucx-comm-yield".into()).spawn(move || watch(&threads));
         ProcessBound::new(sender)
     });
 
-    let this = Arc::new(Yield::default());
-    this.waker.register(waker);
-    leave_with_tokio(&this.clone().into());
-    if Arc::strong_count(&this) == 1 {
-        // Tokio has not kept it, so it has been woken.
+    let waker = waker.clone();
+    {
+        let mut state = yields.state.lock();
+        state.rounds += u64::from(state.wakers.is_empty());
+        state.wakers.push(waker);
+    }
+    leave_with_tokio(&yields.clone().into());
+    let mut state = yields.state.lock();
+    if state.wakers.is_empty() || state.is_watched {
         return true;
     }
-    let _ = LAST_YIELD.try_with(|last| last.set(Some(this.clone())));
-    WATCHER.own().is_some_and(|watcher| watcher.send(this).is_ok())
+    let watched = Watched { yields: yields.clone(), rounds: state.rounds };
+    state.is_watched = WATCHER.own().is_some_and(|watcher| watcher.send(watched).is_ok());
+    state.is_watched
 }
 
-fn watch(yields: &Receiver<Arc<Yield>>) {
-    while let Ok(first) = yields.recv() {
-        let batch: Vec<_> = [first].into_iter().chain(yields.try_iter()).collect();
-        thread::sleep(PATIENCE);
-        for one in batch {
-            let Some(waker) = one.waker.take() else { continue };
-            one.stranded.store(true, Ordering::Relaxed);
-            // A user's waker must not take the watcher with it.
-            let _ = std::panic::catch_unwind(|| waker.wake());
+fn watch(threads: &Receiver<Watched>) {
+    let mut watched = Vec::new();
+    while let Ok(first) = threads.recv() {
+        watched.push(first);
+        while !watched.is_empty() {
+            watched.extend(threads.try_iter());
+            thread::sleep(PATIENCE);
+            watched.retain_mut(Watched::look);
         }
     }
 }
 
-/// A yield that is ended by tokio or by the watcher, whichever comes first.
+/// A thread that has been yielding, and how far it had come at the last look.
+struct Watched {
+    yields: Arc<Yields>,
+    rounds: u64,
+}
+
+impl Watched {
+    /// Ends the yields that have lasted since the last look. Says whether to go on watching.
+    fn look(&mut self) -> bool {
+        let mut state = self.yields.state.lock();
+        if std::mem::replace(&mut self.rounds, state.rounds) != state.rounds {
+            return true;
+        }
+        state.is_watched = !state.wakers.is_empty();
+        if !state.is_watched {
+            return false;
+        }
+        drop(state);
+        self.yields.stranded.store(true, Ordering::Relaxed);
+        self.yields.wake_by_ref();
+        true
+    }
+}
+
+/// One thread's yields, which are ended by tokio or by the watcher, whichever comes first.
 #[derive(Default)]
-struct Yield {
-    waker: AtomicWaker,
+struct Yields {
+    state: Mutex<State>,
     /// It was the watcher.
     stranded: AtomicBool,
 }
 
-impl Wake for Yield {
+#[derive(Default)]
+struct State {
+    wakers: Vec<Waker>,
+    /// How often there has been a first of those.
+    rounds: u64,
+    is_watched: bool,
+}
+
+impl Wake for Yields {
     fn wake(self: Arc<Self>) {
-        self.waker.wake();
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        let wakers: SmallVec<[Waker; 4]> = self.state.lock().wakers.drain(..).collect();
+        // A user's waker must take neither the others nor the watcher with it.
+        wakers.into_iter().for_each(|waker| drop(std::panic::catch_unwind(|| waker.wake())));
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use memmap2::MmapRaw;
 
 use super::gate::Gate;
-use super::returns::Returns;
+use super::returns::{Returns, UNMARKED};
 use crate::memory::shared_file;
 use crate::process::fork::Origin;
 use crate::protocol::FileId;
@@ -97,7 +97,9 @@ impl Counters {
     /// Frees the slot of a loan.
     pub(super) fn return_loan(&self, slot: Slot) {
         self.give_back(slot);
-        if let Some(returns) = self.returns().filter(|_| !self.origin.is_inherited()) {
+        if let Some(returns) =
+            self.returns().filter(|_| slot.0 >= UNMARKED && !self.origin.is_inherited())
+        {
             returns.mark(slot.0);
         }
     }

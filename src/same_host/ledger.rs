@@ -17,6 +17,7 @@ use rustc_hash::FxHashMap;
 use super::access::Access;
 use super::counters::{BUFFER_START, Counters, MOST_LOANS, Slot};
 use super::gate::Gate;
+use super::returns::UNMARKED;
 use super::send_buffer::{SendBuffer, Used};
 use crate::memory::{Arena, Keep, Layout, Returning, shared_file};
 use crate::process::fork::ProcessBound;
@@ -217,6 +218,7 @@ impl Ledger {
     fn collect(&self, book: &mut Book, returned: &mut Vec<Returning>) {
         let gone = book.ended && !book.loans.is_empty() && self.peer_has_gone();
         let is_back = |loan: &Entry| gone || self.counters.read(loan.slot) != loan.counter;
+        let unmarked = 0..UNMARKED.min(book.slots_used);
         let Book { loans, lent, spare, .. } = book;
         let mut take_back = |loan: Entry| {
             *lent -= loan.bytes.len();
@@ -224,7 +226,7 @@ impl Ledger {
             returned.push(self.arena.returning(loan.bytes));
         };
         match self.counters.returns().filter(|_| !gone) {
-            Some(marked) => marked.take().for_each(|slot| {
+            Some(marked) => unmarked.chain(marked.take()).for_each(|slot| {
                 if loans.get(&slot).is_some_and(is_back) {
                     loans.remove(&slot).into_iter().for_each(&mut take_back);
                 }

@@ -3,6 +3,10 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
+/// These first slots get no mark, and the lender looks at them all. Their counters share a cache line,
+/// so a peer that holds few loans is spared the two lines that a mark would take.
+pub(super) const UNMARKED: u32 = 16;
+
 /// A bit for each slot, and a summary with a bit for each word of those. Both sides map them.
 pub(super) struct Returns<'a> {
     summary: &'a [AtomicU64],

@@ -286,7 +286,8 @@ impl Usage {
         const KEPT: usize = 96 * MIB;
         eprintln!("process {pid} went from {self:?} to {:?}", Self::of(pid));
         // A busy moment may also have added a network worker, which stays, with a port of its own.
-        const OF_A_WORKER: usize = 6;
+        // One of its descriptors is for CUDA.
+        const OF_A_WORKER: usize = 7;
         let workers = listening_ports(pid).len() - self.ports;
         eventually(|| descriptors(pid) <= self.descriptors + workers * OF_A_WORKER).await;
         eventually(|| attached_segments(pid) <= self.segments).await;
