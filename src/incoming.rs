@@ -32,13 +32,10 @@ pub enum Placement {
     Default,
     /// On the host.
     Host,
-    /// In the context's device pool.
+    /// In the context's device pool. [`Incoming::place_on_gpu`] names another GPU.
     Device,
     /// It is not wanted. An empty frame keeps its place in the message.
     Nowhere,
-    /// On the GPU with this CUDA ordinal. One that is not the context's gets a pool of its own, with
-    /// the [same options](crate::ContextBuilder::device_pool).
-    Gpu(usize),
 }
 
 impl Incoming {
@@ -76,9 +73,20 @@ impl Incoming {
             Placement::Default => Target::Default,
             Placement::Host => Target::Pool(Pool::Host),
             Placement::Device => Target::Pool(self.taken().device_pool(None)?),
-            Placement::Gpu(gpu) => Target::Pool(self.taken().device_pool(Some(gpu))?),
             Placement::Nowhere => Target::Nowhere,
         };
+        Ok(())
+    }
+
+    /// Has frame `index` land on the GPU with this CUDA ordinal. One that is not the context's gets a
+    /// pool of its own, with the [same options](crate::ContextBuilder::device_pool).
+    ///
+    /// # Errors
+    ///
+    /// As for [`place`](Self::place).
+    pub fn place_on_gpu(&mut self, index: usize, ordinal: usize) -> Result<()> {
+        self.frame(index)?;
+        self.targets[index] = Target::Pool(self.taken().device_pool(Some(ordinal))?);
         Ok(())
     }
 

@@ -120,9 +120,9 @@ fn a_placement_can_name_a_gpu() {
         let count = ucx_comm::cuda_device_count().unwrap();
         for _ in 0..2 {
             let mut incoming = endpoint.recv_header().await.unwrap();
-            let error = incoming.place(0, Placement::Gpu(count)).unwrap_err();
+            let error = incoming.place_on_gpu(0, count).unwrap_err();
             assert_error(&error, ErrorKind::Cuda, &["there is no GPU"]);
-            (0..SIZES.len()).for_each(|i| incoming.place(i, Placement::Gpu(0)).unwrap());
+            (0..SIZES.len()).for_each(|i| incoming.place_on_gpu(i, 0).unwrap());
             gpu.assert_message(&incoming.accept().await.unwrap(), 1, &shape(Kind::Pool));
         }
     });
@@ -136,7 +136,7 @@ fn a_gpu_that_is_not_the_contexts_gets_a_pool_of_its_own() {
         async |Side { endpoint, link, .. }| {
             let gpu = Gpu::new(&link.context());
             let mut incoming = endpoint.recv_header().await.unwrap();
-            (0..SIZES.len()).for_each(|i| incoming.place(i, Placement::Gpu(0)).unwrap());
+            (0..SIZES.len()).for_each(|i| incoming.place_on_gpu(i, 0).unwrap());
             gpu.assert_message(&incoming.accept().await.unwrap(), 1, &shape(Kind::Pool));
             assert_eq!(gpu.pool.stats().allocations, 0);
         },
