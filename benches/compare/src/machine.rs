@@ -81,7 +81,7 @@ impl Machine {
             // ucxx has one context, which must both listen on TCP and use shared memory.
             Peer::UcxxTuned => {
                 let both = self.network_settings.iter().chain(&self.shared_memory_settings);
-                both.filter(|(name, _)| *name != "UCX_TLS")
+                both.filter(|(name, _)| !["UCX_TLS", "UCX_TCP_AF_PRIO"].contains(&name.as_str()))
                     .map(|(name, value)| (name.clone(), value.clone()))
                     .collect()
             }
