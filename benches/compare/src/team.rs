@@ -21,7 +21,7 @@ use crate::link::{ABSENT, Lap, Link, Order, Role, Run};
 use crate::machine::Machine;
 
 /// How long a member may take to answer, beyond the time that it was asked to run for.
-const PATIENCE: Duration = Duration::from_secs(20);
+const PATIENCE: Duration = Duration::from_secs(45);
 
 /// How long it should take a member to load its libraries, or to connect.
 const START: Duration = Duration::from_secs(10);

@@ -213,8 +213,17 @@ impl Sender {
         let sent = if let Eagerly::No = eagerly {
             let inline = entries.iter().zip(frames).filter_map(inline_bytes);
             let planned = Planned { to, header, entries: &entries, totals, inline };
-            let shape = |index: usize| frames[index].shape();
-            self.send_planned(planned, loans, shape, |segment| message.layout(segment)).await
+            if totals.has_bulk || totals.lent > 0 {
+                // Boxed, so that a small message has a small future to move about.
+                let shape = |index: usize| frames[index].shape();
+                Box::pin(
+                    self.send_planned(planned, loans, shape, |segment| message.layout(segment)),
+                )
+                .await
+            } else {
+                self.check(&planned)?;
+                self.commit(self.waiter(to), &planned, self.no_bulk(), &[], None).await
+            }
         } else {
             let contiguous = message.contiguous();
             let frames = contiguous.frames();
