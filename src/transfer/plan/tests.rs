@@ -174,3 +174,11 @@ fn a_chunk_is_staged_only_if_ucx_cannot_take_it_as_it_lies() {
         assert_eq!(chunk(&link, sending, on_device, memory), expected, "{memory:?} on {link:?}");
     }
 }
+
+#[test]
+fn a_send_with_no_room_to_stage_goes_by_the_host_and_then_in_small_chunks() {
+    let best = plan(LOCAL, &[cuda_slice(1 << 30)], false).1;
+    let ways = std::iter::successors(Some(best), |&bulk| leaner(bulk));
+    let chunks = ways.map(|bulk| chunking(Some(bulk), 1 << 30, Device));
+    assert!(chunks.eq([(256 * MIB, true), (MIB, false), (64 * KIB, false)]));
+}
