@@ -175,3 +175,32 @@ fn calls_under_way_at_both_ends_fail_with_shutdown_when_the_runtime_is_dropped()
         });
     }
 }
+
+/// A waker may own its task, whose destructor may use the connection.
+#[test]
+fn a_waker_is_not_dropped_under_the_lock() {
+    struct Task(Endpoint, std::sync::mpsc::Sender<bool>);
+    impl std::task::Wake for Task {
+        fn wake(self: std::sync::Arc<Self>) {}
+    }
+    impl Drop for Task {
+        fn drop(&mut self) {
+            let (endpoint, (done, finished)) = (self.0.clone(), std::sync::mpsc::channel());
+            std::thread::spawn(move || done.send(endpoint.stats()));
+            self.1.send(finished.recv_timeout(Duration::from_secs(10)).is_ok()).unwrap();
+        }
+    }
+    pair(
+        async |Side { endpoint, .. }| {
+            let (report, was_unlocked) = std::sync::mpsc::channel();
+            let waker = std::sync::Arc::new(Task(endpoint.clone(), report)).into();
+            // It never yields first, so only its queue keeps the waker.
+            let mut closed = Box::pin(endpoint.closed());
+            assert!(closed.as_mut().poll(&mut std::task::Context::from_waker(&waker)).is_pending());
+            drop(waker);
+            drop(closed);
+            assert_eq!(was_unlocked.try_recv(), Ok(true));
+        },
+        async |_| {},
+    );
+}

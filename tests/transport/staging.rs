@@ -37,3 +37,17 @@ fn a_cap_of_zero_stops_neither_end() {
         },
     );
 }
+
+/// A direct copy stages the peer's map.
+#[test]
+fn a_send_that_waits_for_credit_takes_no_staging() {
+    Pair::new().only(Link::SharedMemory).configure(|b| b.max_unread_per_channel(KIB)).run(
+        async |Side { context, endpoint, .. }| {
+            endpoint.send(TAG, pattern(1, KIB)).await.unwrap();
+            let mut blocked = pin!(endpoint.send(TAG, pattern(2, 2 * MIB)));
+            assert_pending(&mut blocked).await;
+            assert_eq!(context.staging_stats().host.used, 0);
+        },
+        async |_| {},
+    );
+}
