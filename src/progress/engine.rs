@@ -163,6 +163,25 @@ impl Engine {
         self.lock().turn();
     }
 
+    /// Progresses the worker once for a thread that blocks, and says if anything happened. While
+    /// that goes on and no task waits, the loop stands by.
+    pub(super) fn turn_for_thread(&self) -> bool {
+        let mut core = self.lock();
+        if core.is_spinning() {
+            return false;
+        }
+        let busy = core.turn() | (core.jobs_due() > 0);
+        core.end_spinning(true);
+        if core.jobs_due() > 0 {
+            self.run_jobs(core);
+        }
+        busy
+    }
+
+    pub(super) fn spin(&self) -> Duration {
+        self.driver.spin
+    }
+
     /// Progresses the worker for the loop, which has `sharing` workers in all, and polls its jobs.
     pub(super) fn visit(&self, sharing: usize) -> Visit {
         let mut core = self.lock();

@@ -17,6 +17,7 @@ mod poller;
 mod session_ref;
 mod sessions;
 mod spin;
+mod thread_waiter;
 mod wait;
 
 pub(crate) use blocking::spawn_blocking;
@@ -30,6 +31,7 @@ pub(crate) use listener::{Listener, Request};
 pub(crate) use poller::Poller;
 pub(crate) use session_ref::{Io, SessionRef, WaitReason, Waitable, Waiter};
 pub(crate) use sessions::Session;
+pub(crate) use thread_waiter::ThreadWaiter;
 pub(crate) use wait::{WaitKey, WaitQueue};
 
 use crate::process::fork;

@@ -13,6 +13,7 @@ use crate::connection::link::{AnyLink, Link};
 use crate::connection::peer::{Payloads, Peer};
 use crate::connection::taken::Taken;
 use crate::memory::{Frame, Message, RecvBuffer, SendBuffer};
+use crate::progress::ThreadWaiter;
 use crate::protocol::FrameInfo;
 use crate::protocol::limits::Limits;
 use crate::protocol::record::LONGEST_REASON;
@@ -47,6 +48,10 @@ impl NativePeer {
 
     pub(crate) fn runtime(&self) -> &Handle {
         self.link.resources().runtime()
+    }
+
+    pub(crate) fn thread_waiter(&self) -> ThreadWaiter {
+        ThreadWaiter::new(self.link.session().engine().clone())
     }
 
     pub(crate) async fn accept_channel(&self) -> Result<(u32, Message)> {
