@@ -72,7 +72,7 @@ pub mod tools;
 
 pub use address::{Address, ToAddress, default_ip};
 pub use builder::ContextBuilder;
-pub use byte_stream::ByteStream;
+pub use byte_stream::{BlockingReader, BlockingWriter, ByteStream};
 pub use channel::{Channel, ChannelReceiver, ChannelSender};
 pub use connection::{EndpointStats, Traffic};
 pub use context::{Context, UcxInfo};

@@ -5,6 +5,7 @@ mod support;
 
 mod addresses;
 mod bad_input;
+mod blocking;
 mod byte_stream;
 mod channels;
 mod connection;
