@@ -1,4 +1,4 @@
-//! `local-send-recv`, `ucx-comm-info` and the HTML report, run as a user runs them.
+//! `local-send-recv`, `ucx-comm-info`, `ucx-comm-run` and the HTML report, run as a user runs them.
 
 mod browser;
 mod fetch;
@@ -10,4 +10,5 @@ mod python;
 mod quick_start;
 mod refusals;
 mod release;
+mod run;
 mod send_recv;
