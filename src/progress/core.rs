@@ -29,6 +29,9 @@ pub(crate) struct Core {
     active: bool,
     /// Something has happened that a sleeping loop may need to know.
     changed: bool,
+    /// The descriptor has signalled since the loop last polled. It does so once for each event, and
+    /// UCX lets a worker be armed with data waiting in its sockets.
+    signalled: bool,
     /// How many idle turns take about a microsecond.
     burst: u32,
     misses: u32,
@@ -80,6 +83,7 @@ impl Core {
             spun: false,
             active: false,
             changed: false,
+            signalled: false,
             burst: 0,
             misses: 0,
             skips: 0,
@@ -137,7 +141,7 @@ impl Core {
             self.watch = Watch::Standby;
             return Some(Visit::LeftToTasks);
         }
-        self.watch = Watch::Polling;
+        (self.watch, self.signalled) = (Watch::Polling, false);
         if self.burst(sharing) {
             (1..TURNS_PER_VISIT)
                 .all(|_| !self.wakes_a_task() && self.jobs.is_empty() && self.turn());
@@ -159,7 +163,7 @@ impl Core {
         if self.worker.is_none() {
             return Arming::Armed;
         }
-        if self.active || self.spinning || !self.jobs.is_empty() {
+        if self.active || self.signalled || self.spinning || !self.jobs.is_empty() {
             return Arming::Busy;
         }
         let try_arming = |core: &mut Self| core.worker.as_mut().is_some_and(Worker::arm);
@@ -176,6 +180,7 @@ impl Core {
 
     /// Notes that the worker's descriptor has become readable.
     pub(super) fn note_signal(&mut self) {
+        self.signalled = true;
         self.changed |= matches!(self.watch, Watch::Armed | Watch::Stalled);
     }
 
@@ -305,5 +310,28 @@ impl Core {
             completions.into_iter().for_each(|completion| contain(|| completion.run()));
             deferred();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ucp::Context;
+
+    /// On a multi-thread runtime, the signal can come between the loop's last poll and its arming.
+    #[test]
+    fn a_worker_that_has_signalled_is_polled_again_before_it_is_armed() {
+        let options = [("TLS", "tcp"), ("NET_DEVICES", "lo")].map(|(a, b)| (a.into(), b.into()));
+        let mut core = Core::new(Worker::new(Context::new(&options.into()).unwrap()).unwrap(), 1);
+        let visit = |core: &mut Core| {
+            assert!(core.start_visit(1).is_none());
+            matches!(core.end_visit(false), Visit::Polled { busy: true, .. })
+        };
+        assert!((0..100).any(|_| !visit(&mut core)));
+
+        core.note_signal();
+        assert!(matches!(core.arm(false), Arming::Busy));
+        visit(&mut core);
+        assert!(matches!(core.arm(false), Arming::Armed));
     }
 }
