@@ -17,7 +17,7 @@ use ucx_comm::{Address, Context, Endpoint, Listener, Message};
 
 use crate::args::{Args, JobFlags};
 use crate::conductor::{Outcome, conduct};
-use crate::mesh::LOST_PEER;
+use crate::exchange::LOST_PEER;
 use crate::node::{Node, NodePlan, NodeSummary};
 use crate::orders::{Crew, Job, Order};
 

@@ -7,7 +7,7 @@ mod args;
 mod cluster;
 mod conductor;
 mod engine;
-mod mesh;
+mod exchange;
 mod node;
 mod orders;
 mod report;

@@ -10,7 +10,7 @@ use ucx_comm::{Context, PoolOptions};
 
 use crate::args::{Backend, Memory};
 use crate::engine::{Engine, HostEngine};
-use crate::mesh::{Door, Mesh};
+use crate::exchange::{Door, Mesh};
 use crate::orders::{Footprint, Order, Round, Setup};
 use crate::workload::Workload;
 
