@@ -75,9 +75,7 @@ impl ThreadWaiter {
             // There is no executor to yield to.
             pace::yielded();
             if let Poll::Ready(value) = poll(&mut cx) {
-                if last_event.is_some() {
-                    self.policy.busy(Instant::now());
-                }
+                self.policy.busy(Instant::now());
                 return Some(value);
             }
             let (busy, now) = (self.engine.turn_for_thread(), Instant::now());
