@@ -149,6 +149,15 @@ impl Context {
         &self.info
     }
 
+    pub(crate) fn runtime(&self) -> &Handle {
+        self.resources.runtime()
+    }
+
+    /// See [`Resources::host`].
+    pub(crate) fn host(&self) -> Option<u64> {
+        self.resources.host()
+    }
+
     pub(crate) fn start(
         config: Config,
         settings: Vec<Setting>,

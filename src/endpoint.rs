@@ -392,6 +392,16 @@ impl Endpoint {
         }
     }
 
+    /// Waits until a message has arrived or none can, without taking a place among the receives.
+    pub(crate) async fn message_ready(&self) {
+        self.connection.message_ready().await;
+    }
+
+    /// Has errors call the peer by `name`, and not by its address.
+    pub(crate) fn name_peer(&self, name: String) {
+        self.connection.name_peer(name);
+    }
+
     fn native(&self) -> Result<&Arc<NativePeer>> {
         match &self.connection {
             Connection::Native(peer) => Ok(peer),

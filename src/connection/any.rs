@@ -101,6 +101,14 @@ impl Connection {
         either_future!(self, peer => peer.recv_message())
     }
 
+    pub(crate) async fn message_ready(&self) {
+        either!(self, peer => peer.message_ready().await);
+    }
+
+    pub(crate) fn name_peer(&self, name: String) {
+        either!(self, peer => peer.link().name_peer(name));
+    }
+
     pub(crate) async fn recv_header(&self) -> Result<Taken> {
         either!(self, peer => peer.recv_header().await)
     }

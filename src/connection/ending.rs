@@ -10,7 +10,8 @@ use crate::{Error, Result, error};
 pub(super) const TEARDOWN_STEP: Duration = Duration::from_secs(1);
 
 pub(crate) struct Ending {
-    peer_addr: SocketAddr,
+    /// What errors call the peer.
+    peer: String,
     /// This side's application has asked for the close.
     requested: bool,
     /// Why the connection ended, even if gracefully.
@@ -25,7 +26,7 @@ pub(crate) struct Ending {
 impl Ending {
     pub(super) fn new(peer_addr: SocketAddr) -> Self {
         Self {
-            peer_addr,
+            peer: peer_addr.to_string(),
             requested: false,
             reason: None,
             delivered: false,
@@ -34,8 +35,12 @@ impl Ending {
         }
     }
 
-    pub(super) fn peer_addr(&self) -> SocketAddr {
-        self.peer_addr
+    pub(super) fn peer(&self) -> &str {
+        &self.peer
+    }
+
+    pub(super) fn name_peer(&mut self, name: String) {
+        self.peer = name;
     }
 
     /// Notes that the application wants to close, and says whether that is news.
@@ -77,7 +82,7 @@ impl Ending {
 
     #[cold]
     pub(super) fn closed_error(&self) -> Error {
-        error!(Closed, "the connection to {} has been closed", self.peer_addr)
+        error!(Closed, "the connection to {} has been closed", self.peer)
     }
 
     pub(super) fn watchers(&mut self) -> &mut WaitQueue {

@@ -110,9 +110,15 @@ impl<S: PeerSession> Link<S> {
         self.watch(|session| session.ending().outcome()).await
     }
 
+    pub(super) fn name_peer(&self, name: String) {
+        self.session.with(|session, _| session.ending().name_peer(name));
+    }
+
     pub(super) fn abort(&self) {
-        let peer = self.route.peer_addr;
-        self.fail(error!(Aborted, "the connection to {peer} was aborted on this side"));
+        self.fail(self.session.with(|session, _| {
+            let peer = session.ending().peer();
+            error!(Aborted, "the connection to {peer} was aborted on this side")
+        }));
     }
 
     pub(super) async fn closed(&self) -> Error {
@@ -198,7 +204,7 @@ impl<S: PeerSession> Carrier for Link<S> {
                 break;
             }
         }
-        let (peer, shutting_down) = (self.route.peer_addr, self.engine().is_shutting_down());
+        let shutting_down = self.engine().is_shutting_down();
         self.session.with(|session, io| {
             if session.expects(status) {
                 return session.finish(io.later);
@@ -207,6 +213,7 @@ impl<S: PeerSession> Carrier for Link<S> {
             if shutting_down {
                 return session.fail(shutdown(), io.later);
             }
+            let peer = session.ending().peer().to_owned();
             let what = format_args!(
                 "the connection to {peer} was lost: it ended without a close, or became unreachable"
             );

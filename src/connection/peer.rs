@@ -44,6 +44,8 @@ pub(crate) trait Peer: Send + Sync + 'static {
 
     fn send_message(&self, message: Message) -> impl Future<Output = Result<()>> + Send;
 
+    fn message_ready(&self) -> impl Future<Output = ()> + Send;
+
     fn recv_message(&self) -> impl Future<Output = Result<Message>> + Send;
 
     fn recv_header(&self) -> impl Future<Output = Result<Taken>> + Send;

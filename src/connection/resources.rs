@@ -95,6 +95,11 @@ impl Resources {
         self.local.as_deref()
     }
 
+    /// The same for contexts that can share memory, and `None` for one that shares none.
+    pub(crate) fn host(&self) -> Option<u64> {
+        Some(self.local_workers()?.host().hash(&self.settings))
+    }
+
     pub(super) fn lookups(&self) -> &Lookups {
         &self.lookups
     }

@@ -136,6 +136,12 @@ impl Message {
         Self(Arc::new(Parts { header, frames, depth }))
     }
 
+    /// The same frames with another header.
+    pub(crate) fn with_header(mut self, header: Bytes) -> Self {
+        Arc::make_mut(&mut self.0).header = header;
+        self
+    }
+
     /// The same header with other frames.
     pub(crate) fn with_only(&self, frames: Frames) -> Self {
         Self::from_parts(self.0.header.clone(), frames, self.0.depth)

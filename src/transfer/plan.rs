@@ -17,7 +17,7 @@ const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
 /// Below this, a copy costs less than the receiver's cache misses on the sender's memory.
-const SMALLEST_LOAN: usize = 64 * KIB;
+pub(crate) const SMALLEST_LOAN: usize = 64 * KIB;
 /// What a message that has to wait for its receiver anyway carries in its record.
 const INLINE_BESIDE_BULK: usize = KIB;
 const DEVICE_PACKING: Packing = Packing { below: 4 * MIB, up_to: 64 * MIB };

@@ -103,7 +103,7 @@ impl Lifecycle {
         if !self.close.peer_left_some() {
             return self.ending.closed_error();
         }
-        let peer = self.ending.peer_addr();
+        let peer = self.ending.peer();
         error!(Closed, "{peer} closed the connection without receiving all that was sent")
     }
 

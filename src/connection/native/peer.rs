@@ -144,6 +144,12 @@ impl Peer for NativePeer {
         self.sender.send_message(0, message)
     }
 
+    fn message_ready(&self) -> impl Future<Output = ()> + Send {
+        self.link.session().wait(WaitFor::AnyMessage, |session, _, _| {
+            (session.queues().has_message() || session.life().end().is_some()).then_some(())
+        })
+    }
+
     async fn recv_message(&self) -> Result<Message> {
         Ok(self.receiver.recv_message(0).await?.expect("channel 0 is never finished"))
     }

@@ -366,6 +366,10 @@ impl Queues {
         }
     }
 
+    pub(super) fn has_message(&mut self) -> bool {
+        self.channels.inbox(0).is_some_and(|inbox| inbox.len() > 0)
+    }
+
     #[inline(always)]
     fn taken(&mut self, source: Source, charge: Charge) {
         if let Source::Tag(tag) = source {
@@ -545,6 +549,7 @@ impl Queues {
             WaitFor::Inbox(source) => Some(self.inbox(source)?.receivers()),
             WaitFor::Credit(to) => self.flows.senders(to.flow()),
             WaitFor::Probe(tag) => Some(self.tags.open(tag).probers()),
+            WaitFor::AnyMessage => Some(self.channels.inbox(0)?.probers()),
             WaitFor::Open => Some(self.channels.openers()),
             WaitFor::Accept => Some(self.channels.acceptors()),
             WaitFor::Stopped(id) => self.channels.watchers(id),
@@ -557,7 +562,7 @@ impl Queues {
         match reason {
             WaitFor::Inbox(source) => self.inbox(source).map_or(0, |inbox| inbox.position(key)),
             WaitFor::Credit(to) => self.flows.position(to, key),
-            WaitFor::Probe(_) => 0,
+            WaitFor::Probe(_) | WaitFor::AnyMessage => 0,
             _ => self.queue(reason).map_or(0, |queue| queue.position(key)),
         }
     }
@@ -576,7 +581,8 @@ impl Queues {
             }
             WaitFor::Credit(to) => self.flows.left(to, key, later),
             WaitFor::Open => self.channels.openers().wake(0, later),
-            WaitFor::Probe(_) | WaitFor::Accept | WaitFor::Stopped(_) | WaitFor::Ending => {}
+            WaitFor::Probe(_) | WaitFor::AnyMessage => {}
+            WaitFor::Accept | WaitFor::Stopped(_) | WaitFor::Ending => {}
         }
         if let WaitFor::Inbox(Source::Tag(tag)) | WaitFor::Probe(tag) = reason {
             self.wants.left(tag, &self.tags, &mut self.life);

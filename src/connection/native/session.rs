@@ -149,7 +149,7 @@ impl Session {
             Record::Abort => {
                 self.life().note_peer_aborted();
                 if self.life().close().outcome().is_none() {
-                    let peer = self.ending().peer_addr();
+                    let peer = self.ending().peer();
                     return Err(error!(ConnectionLost, "{peer} aborted the connection"));
                 }
                 self.finish(later);

@@ -12,6 +12,8 @@ pub(crate) enum WaitFor {
     Credit(Source),
     /// Anything under a tag.
     Probe(u64),
+    /// Any message outside the channels.
+    AnyMessage,
     /// Room to open a channel.
     Open,
     /// A channel from the peer.

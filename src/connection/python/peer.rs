@@ -173,6 +173,13 @@ impl Peer for PythonPeer {
         self.send(None, Framing::Dask, [header].into_iter().chain(frames).collect())
     }
 
+    async fn message_ready(&self) {
+        let (tag, session) = (wire_tag(self.ours, None), self.link.session());
+        let found =
+            session.wait(WaitFor::Probe, |session, io, _| session.probe(io, tag).transpose());
+        let _ = found.await;
+    }
+
     fn recv_message(&self) -> impl Future<Output = Result<Message>> + Send {
         self.recv_frames(None, Framing::Dask)
     }
