@@ -47,6 +47,7 @@ mod connection;
 mod context;
 mod endpoint;
 mod error;
+mod group;
 mod incoming;
 mod listener;
 mod memory;
@@ -81,6 +82,7 @@ pub use context::{Context, UcxInfo};
 pub use cudarc;
 pub use endpoint::{Endpoint, PeerKind, Tag};
 pub use error::{BufferError, Error, ErrorKind, Result};
+pub use group::{EndpointSet, Group, GroupBuilder, ShuffleReader, ShuffleWriter};
 pub use incoming::{Incoming, Placement};
 pub use listener::Listener;
 #[cfg(feature = "cuda")]
@@ -104,3 +106,7 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/groups.md")]
+struct Groups;

@@ -1,0 +1,76 @@
+//! Receiving from any rank, and knowing when to stop waiting.
+
+use std::future::pending;
+
+use tokio::sync::Mutex;
+use tokio::task::coop::unconstrained;
+
+use super::mesh::{self, Mesh};
+use super::set::is_final;
+use super::wire::Cause;
+use crate::process::fork;
+use crate::{Error, ErrorKind, Result};
+
+/// For one kind of receive, which endings the application has been told of.
+#[derive(Default)]
+pub(super) struct Arrivals(Mutex<Told>);
+
+#[derive(Default)]
+struct Told {
+    /// How many links have given all that they had.
+    drained: usize,
+    of_failure: bool,
+}
+
+impl Arrivals {
+    /// `receive` is that of the mesh's endpoints.
+    pub(super) async fn next<T, F: Future<Output = (usize, Result<T>)>>(
+        &self,
+        mesh: &Mesh,
+        receive: impl Fn() -> F,
+    ) -> Result<(usize, T)> {
+        fork::check()?;
+        let mut told = unconstrained(self.0.lock()).await;
+        loop {
+            let (rank, received) = tokio::select! {
+                biased;
+                received = receive() => received,
+                error = unlinked_loss(mesh), if !told.of_failure => {
+                    told.of_failure = error.kind() != ErrorKind::Shutdown;
+                    return Err(error);
+                }
+                error = nobody_is_left(mesh, told.drained) => return Err(error),
+            };
+            let error = match received {
+                Ok(value) => return Ok((rank, value)),
+                Err(error) => error,
+            };
+            told.drained += usize::from(is_final(&error));
+            if error.kind() != ErrorKind::Closed || !mesh.is_closing() {
+                return Err(error);
+            }
+        }
+    }
+}
+
+/// The loss of a rank that has a link is reported by that, after its last message.
+async fn unlinked_loss(mesh: &Mesh) -> Error {
+    let error = mesh.failed().await;
+    match mesh.failure() {
+        Some(failure) if failure.cause != Cause::Lost => pending().await,
+        Some(failure) if failure.rank == mesh.roster().rank() => pending().await,
+        Some(failure) if mesh.link(failure.rank).is_some() => pending().await,
+        _ => error,
+    }
+}
+
+async fn nobody_is_left(mesh: &Mesh, drained: usize) -> Error {
+    tokio::select! {
+        biased;
+        error = mesh.failed(), if drained == mesh.roster().size() - 1 => error,
+        _ = mesh.closed().wait() => match drained < mesh.links().len() {
+            true => pending().await,
+            false => mesh.error().unwrap_or_else(mesh::closed),
+        },
+    }
+}
