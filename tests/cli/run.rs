@@ -1,12 +1,14 @@
 //! `ucx-comm-run`, mostly with shell scripts for ranks.
 
 use std::collections::BTreeSet;
+use std::env;
 use std::path::Path;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
+use ucx_comm::{Context, Group, Message};
 
 use crate::program::{finish, in_time, program, read_through, run};
 
@@ -22,6 +24,27 @@ async fn each_rank_learns_its_place_and_its_lines_are_prefixed() {
     let folders: BTreeSet<_> = output.stderr.lines().map(|line| &line[5..]).collect();
     assert_eq!((folders.len(), output.stderr.lines().count()), (1, 11), "{output:#?}");
     assert!(!Path::new(folders.first().unwrap()).exists());
+}
+
+/// The ranks are this very test, in its other role.
+#[tokio::test]
+async fn the_ranks_form_a_group_whatever_launcher_is_outside() {
+    if env::var_os("TEST_AS_RANK").is_some() {
+        let group = Group::from_env(&Context::new().unwrap()).await.unwrap();
+        let all = group.all_gather(Message::new(&group.rank()).unwrap()).await.unwrap();
+        let ranks: Vec<usize> = all.iter().map(|message| message.header().unwrap()).collect();
+        eprintln!("{} of {ranks:?}", group.rank());
+        return group.close().await.unwrap();
+    }
+    let mut command = program(LAUNCHER);
+    command.args(["-n", "3"]).arg(env::current_exe().unwrap());
+    command.args(["--nocapture", "run::the_ranks_form_a_group"]).env("TEST_AS_RANK", "1");
+    command.envs([("OMPI_COMM_WORLD_RANK", "5"), ("RANK", "7"), ("MASTER_ADDR", "127.0.0.1")]);
+    let output = run(&mut command).await;
+    for rank in 0..3 {
+        let line = format!("[{rank}] {rank} of [0, 1, 2]\n");
+        assert!(output.succeeded().stderr.contains(&line), "{output:#?}");
+    }
 }
 
 #[tokio::test]
