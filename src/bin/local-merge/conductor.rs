@@ -1,6 +1,7 @@
 //! Leads the workers through a run, and checks every iteration's result.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 
 use anyhow::Result;
 use ucx_comm::tools::progress_bar;
@@ -24,9 +25,9 @@ pub struct Outcome {
 }
 
 pub async fn conduct(crew: &mut impl Crew, job: Job, nodes: Vec<NodeSummary>) -> Result<Outcome> {
-    let addresses = crew.ask(&Order::Listen).await?;
+    let addresses: Vec<SocketAddr> = crew.ask(&Order::Listen).await?;
     let workload = Workload::new(addresses.len(), job.chunk_size, job.frac_match);
-    let transports = crew.ask::<Vec<String>>(&Order::Connect(addresses)).await?;
+    let transports = crew.ask::<Vec<String>>(&Order::Connect(addresses[0])).await?;
 
     let (mut iterations, mut digests) = (Vec::new(), Vec::<Digest>::new());
     let total = job.warmup_iter + job.iter;

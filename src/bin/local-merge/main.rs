@@ -1,6 +1,6 @@
 //! A distributed hash join, after ucx-py's `cudf-merge.py`. See `docs/local-merge.md`.
 //!
-//! A [`worker`] is one process. A [`node`] starts and watches one host's workers. The
+//! A [`worker`] is one process, and a rank of a group. A [`node`] starts and watches one host's workers. The
 //! [`conductor`] leads them through the job, directly or, across hosts, through a [`cluster`].
 
 mod args;

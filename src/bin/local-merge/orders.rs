@@ -22,8 +22,8 @@ pub trait Crew {
 pub enum Order {
     /// Make the tables and listen. The answer is a [`SocketAddr`].
     Listen,
-    /// Connect to the workers at these addresses. The answer lists the transports taken.
-    Connect(Vec<SocketAddr>),
+    /// Form a group at the first worker's address. The answer lists the transports taken.
+    Connect(SocketAddr),
     /// Partition, exchange and join once. The answer is a [`Round`].
     Run { round: usize },
     /// Disconnect. The answer is a [`Footprint`].

@@ -1,16 +1,17 @@
-//! A worker process: one chunk of each table, and a connection to every other worker.
+//! A worker process: one chunk of each table, and a rank in the group of all workers.
 
 use std::fs;
+use std::net::TcpListener;
 use std::time::Instant;
 
-use anyhow::{Result, bail};
+use anyhow::{Context as _, Error, Result, bail};
 use ucx_comm::tools::Parent;
 use ucx_comm::tools::page::{Phase, Span};
-use ucx_comm::{Context, PoolOptions};
+use ucx_comm::{Context, Group, PoolOptions};
 
 use crate::args::{Backend, Memory};
 use crate::engine::{Engine, HostEngine};
-use crate::exchange::{Door, Mesh};
+use crate::exchange::{Exchange, LOST_PEER};
 use crate::orders::{Footprint, Order, Round, Setup};
 use crate::workload::Workload;
 
@@ -19,57 +20,72 @@ pub async fn work(parent: &mut Parent) -> Result<()> {
     let context = context(&setup)?;
     let mut engine = engine(&setup, &context)?;
 
-    let Order::Listen = parent.recv().await? else { bail!(OUT_OF_TURN) };
-    let door = Door::open(&setup, &context).await?;
-    parent.send(&door.address()?).await?;
-
-    let Order::Connect(addresses) = parent.recv().await? else { bail!(OUT_OF_TURN) };
-    let mut mesh = Mesh::connect(&setup, &context, door, &addresses).await?;
-    parent.send(&mesh.transports(setup.options.object_type)).await?;
+    let group = join(parent, &setup, &context).await?;
+    let mut exchange = Exchange::connect(&setup, &group).await.context(LOST_PEER)?;
+    parent.send(&exchange.transports(setup.options.object_type)).await?;
 
     loop {
         let order = tokio::select! {
             order = parent.recv() => order?,
-            error = mesh.loss() => return Err(error),
+            error = group.failed() => return Err(Error::new(error).context(LOST_PEER)),
         };
         let Order::Run { round } = order else { break };
         if setup.options.cuda_profile && round == setup.job.warmup_iter {
             engine.start_profile()?;
         }
-        let account = run(&mut *engine, &mut mesh, round as u64).await?;
+        let account = run(&mut *engine, &group, &mut exchange, round as u64).await?;
         parent.send(&account).await?;
     }
 
-    let (device_memory, lent) = (engine.device_memory(), mesh.lent_bytes());
+    let (device_memory, lent) = (engine.device_memory(), context.stats().lent_bytes);
     drop(engine);
-    mesh.close().await?;
+    group.close().await.context(LOST_PEER)?;
     parent.send(&Footprint { host_memory: peak_resident_set(), device_memory, lent }).await?;
-    // A peer's close needs an answer from this process, so stay until all have closed.
+    // To a node, a worker that leaves before it is dismissed has failed.
     parent.recv().await
+}
+
+/// The workers meet at the first one's socket. The others bind theirs only to check their address.
+async fn join(parent: &mut Parent, setup: &Setup, context: &Context) -> Result<Group> {
+    let Order::Listen = parent.recv().await? else { bail!(OUT_OF_TURN) };
+    let socket = TcpListener::bind((setup.address, 0))
+        .with_context(|| format!("cannot use {} as --listen-address", setup.address))?;
+    parent.send(&socket.local_addr()?).await?;
+
+    let Order::Connect(first) = parent.recv().await? else { bail!(OUT_OF_TURN) };
+    let group = Group::builder(setup.rank, setup.workers).ip(setup.address);
+    let group = if setup.rank == 0 { group.listener(socket) } else { group.address(first.into()) };
+    group.join(context).await.context("cannot join the other workers")
 }
 
 const OUT_OF_TURN: &str = "received an order out of turn";
 
 /// One iteration. Computing keeps this thread from serving the network, so barriers part it from
 /// the exchange. They also keep a slow partition out of the peers' transfer times.
-async fn run(engine: &mut dyn Engine, mesh: &mut Mesh, stamp: u64) -> Result<Round> {
-    mesh.barrier().await?;
+async fn run(
+    engine: &mut dyn Engine,
+    group: &Group,
+    exchange: &mut Exchange,
+    stamp: u64,
+) -> Result<Round> {
+    let barrier = async || group.barrier().await.context(LOST_PEER);
+    barrier().await?;
     let mut clock = Clock { origin: Instant::now(), spans: Vec::new() };
 
     let parts = engine.partition(stamp)?;
     clock.lap(Phase::Partition);
-    mesh.barrier().await?;
+    barrier().await?;
     clock.lap(Phase::Wait);
 
-    let exchanged = mesh.exchange(parts).await?;
+    let exchanged = exchange.run(group.rank(), parts).await?;
     clock.lap(Phase::Transfer);
-    mesh.barrier().await?;
+    barrier().await?;
     clock.lap(Phase::Wait);
 
     engine.join(&exchanged.parts)?;
     drop(exchanged.parts);
     clock.lap(Phase::Join);
-    mesh.barrier().await?;
+    barrier().await?;
     clock.lap(Phase::Wait);
 
     Ok(Round {
