@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+/// The bytes that each rank lets its shuffle hold.
+pub const SHUFFLE_BUDGET: usize = 256 << 20;
+
 /// A library, with the way that it is set up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Peer {
@@ -13,6 +16,8 @@ pub enum Peer {
     OursTcp,
     /// In a task on a multi-thread runtime.
     OursSpawned,
+    /// Ours, through the collectives of a `Group`.
+    Group,
     Tuned,
     TunedTcp,
     /// The same, sending every size at once.
@@ -35,7 +40,7 @@ pub enum Peer {
 impl Peer {
     pub const fn label(self) -> &'static str {
         match self {
-            Self::Ours => "ucx-comm",
+            Self::Ours | Self::Group => "ucx-comm",
             Self::OursTcp => "ucx-comm, TCP",
             Self::OursSpawned => "ucx-comm, multi-thread",
             Self::Tuned => "tuned UCX",
@@ -108,10 +113,12 @@ impl Work {
 
     /// The bytes that one transfer carries. In a mesh or a store, a transfer is the whole team's.
     pub fn bytes(&self) -> usize {
-        match self.pattern.shape() {
-            Shape::Star => self.pieces().iter().map(|piece| piece.source.len()).sum(),
-            Shape::Mesh => (self.followers + 1) * self.followers * self.size,
-            Shape::Store => self.followers * self.count * self.size,
+        match (self.pattern.shape(), self.pattern) {
+            (Shape::Star, _) => self.pieces().iter().map(|piece| piece.source.len()).sum(),
+            (Shape::Mesh, Pattern::Broadcast) => self.followers * self.size,
+            (Shape::Mesh, Pattern::Shuffle { .. }) => self.size,
+            (Shape::Mesh, _) => (self.followers + 1) * self.followers * self.size,
+            (Shape::Store, _) => self.followers * self.count * self.size,
         }
     }
 
@@ -122,6 +129,7 @@ impl Work {
             Pattern::Idle | Pattern::FanIn | Pattern::FanOut => 1,
             Pattern::Echo | Pattern::Message | Pattern::Pages => 2,
             Pattern::AllToAll | Pattern::Blocks => 1,
+            Pattern::Barrier | Pattern::Broadcast | Pattern::Shuffle { .. } => 1,
             Pattern::Trickle | Pattern::RoundTrip | Pattern::Connect | Pattern::Pile(_) => 1,
         }
     }
@@ -182,6 +190,12 @@ pub enum Pattern {
     Connect,
     /// Every process sends a buffer to every other, and receives one from each.
     AllToAll,
+    /// Every process waits for all the others.
+    Barrier,
+    /// The leader's buffer goes to all, each reads every byte, and they meet at a barrier.
+    Broadcast,
+    /// The team's `size` bytes go in messages to processes at random, or nine in ten to the leader.
+    Shuffle { skewed: bool },
     /// Every follower asks the leader for scattered blocks, and waits for them.
     Blocks,
     /// Many of something come to exist at once, and are timed together.
@@ -203,7 +217,7 @@ pub enum Pile {
 impl Pattern {
     pub fn shape(self) -> Shape {
         match self {
-            Self::AllToAll => Shape::Mesh,
+            Self::AllToAll | Self::Barrier | Self::Broadcast | Self::Shuffle { .. } => Shape::Mesh,
             Self::Blocks => Shape::Store,
             _ => Shape::Star,
         }
@@ -211,15 +225,8 @@ impl Pattern {
 
     /// Whether iterations come in bursts, so that the median would hide where the time goes.
     pub fn is_uneven(self) -> bool {
-        matches!(
-            self,
-            Self::Trickle
-                | Self::RoundTrip
-                | Self::Connect
-                | Self::AllToAll
-                | Self::Blocks
-                | Self::Pile(_)
-        )
+        self.shape() != Shape::Star
+            || matches!(self, Self::Trickle | Self::RoundTrip | Self::Connect | Self::Pile(_))
     }
 }
 
@@ -295,6 +302,8 @@ pub enum Metric {
     Percentile999,
     /// Seconds for one of the transfers in the background.
     BulkTime,
+    /// Seconds from making the context to the end of a new group's first all to all.
+    FormingTime,
     /// The fraction of links that use shared memory.
     SharedLinks,
     /// Bytes of memory for one end of a link, once connected.

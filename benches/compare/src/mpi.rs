@@ -4,11 +4,11 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use tokio::process::Command;
 use tokio::time::timeout;
 
-use crate::job::{Outcome, Peer, Work};
+use crate::job::{Outcome, Pattern, Peer, Work};
 use crate::machine::{Machine, loopback};
 use crate::team::spawn_bound;
 
@@ -29,14 +29,20 @@ const SETTINGS: [(&str, &str); 8] = [
 ];
 
 /// Gives an outcome for each turn.
-pub async fn all_to_all(
+pub async fn measure(
     work: &Work,
     machine: &Machine,
     turn: Duration,
     turns: u32,
 ) -> Result<Vec<Outcome>> {
+    let operation = match work.pattern {
+        Pattern::AllToAll => "all-to-all",
+        Pattern::Barrier => "barrier",
+        Pattern::Broadcast => "broadcast",
+        pattern => bail!("{pattern:?} is not measured with Open MPI"),
+    };
     let folder = tempfile::tempdir()?;
-    let program = folder.path().join("all_to_all");
+    let program = folder.path().join("collectives");
     compile(&program).await?;
 
     let (ranks, cores) = (work.followers + 1, machine.cores_for(work.cores, Peer::Mpi, 0));
@@ -52,6 +58,7 @@ pub async fn all_to_all(
             &ranks.to_string(),
         ])
         .arg(program)
+        .arg(operation)
         .args([work.size.to_string(), turns.to_string(), turn.as_secs_f64().to_string()])
         .args(cores.iter().map(usize::to_string))
         .envs(SETTINGS)
@@ -67,7 +74,7 @@ pub async fn all_to_all(
 
 async fn compile(program: &Path) -> Result<String> {
     let source = program.with_extension("c");
-    std::fs::write(&source, include_str!("peers/all_to_all.c"))?;
+    std::fs::write(&source, include_str!("peers/collectives.c"))?;
     output(Command::new("mpicc").args(["-O2", "-o"]).args([program, &source]), START).await
 }
 

@@ -113,8 +113,8 @@ impl<'a> Runner<'a> {
                 team.dismiss().await;
                 Ok(vec![outcome])
             }
-            Job::Mpi(work) => Ok(mpi::all_to_all(&work, self.machine, turn, rounds).await?),
-            Job::Example(name) => Ok(vec![self.run_example(name).await?]),
+            Job::Mpi(work) => Ok(mpi::measure(&work, self.machine, turn, rounds).await?),
+            Job::Example(name, arguments) => Ok(vec![self.run_example(name, arguments).await?]),
         }
     }
 
@@ -142,7 +142,7 @@ impl<'a> Runner<'a> {
         Ok(Team::start(lineup, self.machine, self.options).await?)
     }
 
-    async fn run_example(&self, name: &str) -> Result<Outcome> {
+    async fn run_example(&self, name: &str, arguments: &[&str]) -> Result<Outcome> {
         #[derive(Deserialize)]
         struct Printed {
             ours_seconds: f64,
@@ -151,9 +151,14 @@ impl<'a> Runner<'a> {
         }
 
         let mut command = Command::new(self.options.examples.join(name));
-        command.arg("--bench").envs(loopback()).stdin(Stdio::null()).stdout(Stdio::piped());
+        command
+            .arg("--bench")
+            .args(arguments)
+            .envs(loopback())
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped());
         let (output, limit) =
-            (spawn_bound(&mut command)?.wait_with_output(), Duration::from_secs(60));
+            (spawn_bound(&mut command)?.wait_with_output(), Duration::from_secs(180));
         let output = tokio::time::timeout(limit, output).await;
         let output = output.map_err(|_| anyhow!("no answer in {limit:?}"))??;
         ensure!(output.status.success(), "{name} ended with {}", output.status);

@@ -9,6 +9,7 @@ mod iceoryx;
 mod ours;
 mod paced;
 mod regions;
+mod shuffle;
 mod sockets;
 mod ucx;
 
@@ -46,6 +47,7 @@ pub fn serve(role: Role) -> Result<()> {
                 Shape::Store => ours::store::serve(member).await,
                 Shape::Mesh => ours::mesh::serve(member).await,
             },
+            Peer::Group => ours::group::serve(member).await,
             Peer::Tuned
             | Peer::TunedTcp
             | Peer::EagerTcp

@@ -153,8 +153,8 @@ pub fn loans() -> Vec<Row> {
 
 pub fn examples() -> Vec<Row> {
     let example = |row: Row, program, baseline, speed| {
-        row.cell(Ours.label(), Example(program), Metric::Time)
-            .cell(baseline, Example(program), Metric::BaselineTime)
+        row.cell(Ours.label(), Example(program, &[]), Metric::Time)
+            .cell(baseline, Example(program, &[]), Metric::BaselineTime)
             .target(Speed(speed, baseline))
     };
     vec![

@@ -1,6 +1,7 @@
 //! The rows of the comparison: who does what, and the targets that we hold ourselves to.
 
 mod gpu;
+mod groups;
 mod growth;
 mod host;
 mod latency;
@@ -26,6 +27,7 @@ pub fn rows() -> Vec<Row> {
         programs::all_to_all(),
         programs::blocks(),
         programs::trickle(),
+        groups::rows(),
         host::examples(),
         gpu::speed(),
         gpu::costs(),
@@ -127,15 +129,16 @@ pub enum Job {
     Fresh(Peer, Work),
     /// In a C program that `mpirun` starts.
     Mpi(Work),
-    /// One of the repository's examples, which times itself and its baseline.
-    Example(&'static str),
+    /// One of the repository's examples, which times itself and its baseline. The arguments follow
+    /// `--bench`.
+    Example(&'static str, &'static [&'static str]),
 }
 
 impl Job {
     pub fn work(&self) -> Option<&Work> {
         match self {
             Self::Warm(_, work) | Self::Fresh(_, work) | Self::Mpi(work) => Some(work),
-            Self::Example(_) => None,
+            Self::Example(..) => None,
         }
     }
 }

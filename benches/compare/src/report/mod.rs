@@ -125,7 +125,8 @@ impl Figures {
         };
         let median = quantile(&mut turns, 0.5);
         let timed = matches!(metric, Metric::Time | Metric::BaselineTime);
-        let moved = last.bytes.filter(|_| timed && last.path.as_deref() != Some("lent"));
+        let moved =
+            last.bytes.filter(|&bytes| timed && bytes > 0 && last.path.as_deref() != Some("lent"));
         let bytes_per_second = moved.map(|bytes| bytes as f64 / median);
         Ok(Self { median, turns, bytes_per_second, path: last.path })
     }

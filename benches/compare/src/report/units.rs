@@ -6,7 +6,7 @@ pub fn figure(metric: Metric, value: f64) -> String {
     match metric {
         Metric::Time | Metric::BaselineTime | Metric::Lateness => seconds(value),
         Metric::Median | Metric::Percentile99 | Metric::Percentile999 => seconds(value),
-        Metric::CpuTime | Metric::BulkTime => seconds(value),
+        Metric::CpuTime | Metric::BulkTime | Metric::FormingTime => seconds(value),
         Metric::NewLinkMemory | Metric::LinkMemory => bytes(value),
         Metric::Growth | Metric::SenderGrowth | Metric::DeviceGrowth => bytes(value),
         Metric::Cpu | Metric::Fairness | Metric::SharedLinks => {

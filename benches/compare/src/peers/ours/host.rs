@@ -47,6 +47,9 @@ pub async fn run(side: &mut Side, work: &Work) -> Result<()> {
         (Pattern::Connect, _) => latency::connect(side, work).await,
         (Pattern::Pile(pile), _) => piles::run(side, work, pile).await,
         (Pattern::AllToAll | Pattern::Blocks, _) => bail!("this work needs another kind of team"),
+        (Pattern::Barrier | Pattern::Broadcast | Pattern::Shuffle { .. }, _) => {
+            bail!("this work needs a group")
+        }
         (Pattern::Pages, _) => bail!("pages are measured on the GPU only"),
     }
 }

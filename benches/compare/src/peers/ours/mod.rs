@@ -1,6 +1,7 @@
 //! `ucx-comm`, with default settings, through its public API.
 
 mod device;
+pub mod group;
 mod host;
 mod latency;
 pub mod mesh;

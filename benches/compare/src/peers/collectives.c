@@ -1,6 +1,6 @@
-// Open MPI's all to all. Prints a line of JSON for each turn.
+// Open MPI's collectives. Prints a line of JSON for each turn.
 //
-// Usage: all_to_all BYTES TURNS SECONDS CORE...
+// Usage: collectives all-to-all|barrier|broadcast BYTES TURNS SECONDS CORE...
 
 #define _GNU_SOURCE
 #include <mpi.h>
@@ -12,13 +12,17 @@
 #include <sys/prctl.h>
 #include <time.h>
 
-enum { PERIOD = 251, BLANK = 255 };
+enum { PERIOD = 251, BLANK = 255, BLOCK = 256 * PERIOD };
+
+enum operation { ALL_TO_ALL, BARRIER, BROADCAST };
 
 struct exchange {
+    enum operation operation;
     int rank, ranks;
     size_t size;
+    // For a broadcast, `into` is the one buffer, and `from` is a block of what it should hold.
     unsigned char *from, *into;
-    // Each buffer's first byte is the number of its round.
+    // In an all to all, each buffer's first byte is the number of its round.
     unsigned char round;
 };
 
@@ -44,6 +48,11 @@ static unsigned char pattern(const struct exchange *e, int sender, int receiver,
 }
 
 static void fill(struct exchange *e) {
+    if (e->operation == BROADCAST) {
+        for (size_t i = 0; i < BLOCK; i++) e->from[i] = i % PERIOD;
+        for (size_t i = 0; i < e->size; i++) e->into[i] = e->rank == 0 ? i % PERIOD : BLANK;
+        return;
+    }
     memset(e->into, BLANK, e->ranks * e->size);
     for (int peer = 0; peer < e->ranks; peer++)
         for (size_t i = 0; i < e->size; i++)
@@ -57,16 +66,30 @@ static void check(const struct exchange *e) {
                     "the bytes received differ from the bytes sent");
 }
 
+static void all_to_all(struct exchange *e) {
+    e->round++;
+    for (int peer = 0; peer < e->ranks; peer++) e->from[peer * e->size] = e->round;
+    MPI_Alltoall(e->from, e->size, MPI_BYTE, e->into, e->size, MPI_BYTE, MPI_COMM_WORLD);
+    for (int peer = 0; peer < e->ranks; peer++)
+        require(e->into[peer * e->size] == e->round, "a buffer is from another round");
+}
+
+static void broadcast(struct exchange *e) {
+    MPI_Bcast(e->into, e->size, MPI_BYTE, 0, MPI_COMM_WORLD);
+    for (size_t at = 0; at < e->size; at += BLOCK)
+        require(memcmp(e->into + at, e->from, e->size - at < BLOCK ? e->size - at : BLOCK) == 0,
+                "the bytes received differ from the bytes sent");
+    MPI_Barrier(MPI_COMM_WORLD);
+}
+
 // Every rank gets the same answer: the slowest one's time, and the CPU time of all.
 static struct cost run(struct exchange *e, long rounds) {
     MPI_Barrier(MPI_COMM_WORLD);
     double start = read_clock(CLOCK_MONOTONIC), cpu_start = read_clock(CLOCK_PROCESS_CPUTIME_ID);
     for (long i = 0; i < rounds; i++) {
-        e->round++;
-        for (int peer = 0; peer < e->ranks; peer++) e->from[peer * e->size] = e->round;
-        MPI_Alltoall(e->from, e->size, MPI_BYTE, e->into, e->size, MPI_BYTE, MPI_COMM_WORLD);
-        for (int peer = 0; peer < e->ranks; peer++)
-            require(e->into[peer * e->size] == e->round, "a buffer is from another round");
+        if (e->operation == ALL_TO_ALL) all_to_all(e);
+        if (e->operation == BARRIER) MPI_Barrier(MPI_COMM_WORLD);
+        if (e->operation == BROADCAST) broadcast(e);
     }
     struct cost cost = {read_clock(CLOCK_MONOTONIC) - start,
                         read_clock(CLOCK_PROCESS_CPUTIME_ID) - cpu_start};
@@ -87,28 +110,30 @@ static void take_turn(struct exchange *e, double seconds) {
     }
     long rounds = 1 + seconds * 3 / 4 / each;
     struct cost cost = run(e, rounds);
-    check(e);
+    if (e->operation == ALL_TO_ALL) check(e);
     if (e->rank == 0)
         printf("{\"figures\": {\"Time\": %e, \"CpuTime\": %e}}\n",
                cost.seconds / rounds, cost.cpu_seconds / rounds);
 }
 
 int main(int argc, char **argv) {
-    require(argc > 4, "usage: all_to_all BYTES TURNS SECONDS CORE...");
+    require(argc > 5, "usage: collectives OPERATION BYTES TURNS SECONDS CORE...");
     // A rank polls without pause, so it must not outlive an mpirun that is killed.
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     cpu_set_t cores;
     CPU_ZERO(&cores);
-    for (int i = 4; i < argc; i++) CPU_SET(atoi(argv[i]), &cores);
+    for (int i = 5; i < argc; i++) CPU_SET(atoi(argv[i]), &cores);
 
-    struct exchange e = {.size = strtoul(argv[1], NULL, 10)};
+    struct exchange e = {.size = strtoul(argv[2], NULL, 10)};
+    if (strcmp(argv[1], "barrier") == 0) e.operation = BARRIER;
+    if (strcmp(argv[1], "broadcast") == 0) e.operation = BROADCAST;
     MPI_Init(NULL, NULL);
     require(sched_setaffinity(0, sizeof cores, &cores) == 0, "cannot use those cores");
     MPI_Comm_rank(MPI_COMM_WORLD, &e.rank);
     MPI_Comm_size(MPI_COMM_WORLD, &e.ranks);
-    e.from = malloc(e.ranks * e.size);
-    e.into = malloc(e.ranks * e.size);
-    require(e.from && e.into, "out of memory");
-    for (int turns = atoi(argv[2]); turns > 0; turns--) take_turn(&e, atof(argv[3]));
+    e.from = malloc(e.operation == BROADCAST ? BLOCK : e.ranks * e.size);
+    e.into = malloc(e.operation == BROADCAST ? e.size : e.ranks * e.size);
+    require(e.size == 0 || (e.from && e.into), "out of memory");
+    for (int turns = atoi(argv[3]); turns > 0; turns--) take_turn(&e, atof(argv[4]));
     return MPI_Finalize();
 }
