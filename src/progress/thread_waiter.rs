@@ -11,16 +11,18 @@ use super::engine::Engine;
 use super::pace::{self, Competition};
 use super::spin::{Awaited, SpinPolicy};
 
-/// The loop wakes a sleeping thread. In case the loop cannot run, the thread also looks for itself
-/// after a quarter of the time for which nothing has happened, within these bounds.
-const SHORTEST_SLEEP: Duration = Duration::from_millis(1);
+/// The loop wakes a sleeping thread. In case the loop cannot run, the thread looks for itself this often.
 const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// While it is alone, it looks after a quarter of the time for which nothing has happened, or this.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
 
 /// One thread's waits on one worker, one after another.
 pub(crate) struct ThreadWaiter {
     engine: Arc<Engine>,
     policy: SpinPolicy,
     competition: Competition,
+    /// It has found work that was left undone while it slept, and has not been woken since.
+    is_alone: bool,
     alarm: Arc<Alarm>,
     waker: Waker,
 }
@@ -31,6 +33,7 @@ impl ThreadWaiter {
         Self {
             policy: SpinPolicy::new(engine.spin(), Instant::now()),
             competition: Competition::default(),
+            is_alone: false,
             waker: alarm.clone().into(),
             alarm,
             engine,
@@ -71,28 +74,43 @@ impl ThreadWaiter {
         mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Option<T> {
         let (mut cx, mut last_event) = (Context::from_waker(&self.waker), None);
+        let mut slept_through = false;
         loop {
             // There is no executor to yield to.
             pace::yielded();
-            if let Poll::Ready(value) = poll(&mut cx) {
-                self.policy.busy(Instant::now());
+            let answer = poll(&mut cx);
+            let (busy, now) = (answer.is_ready() || self.engine.turn_for_thread(), Instant::now());
+            self.is_alone |= std::mem::take(&mut slept_through) && busy;
+            if let Poll::Ready(value) = answer {
+                self.policy.busy(now);
                 return Some(value);
             }
-            let (busy, now) = (self.engine.turn_for_thread(), Instant::now());
             let left = deadline.map_or(Duration::MAX, |end| end.saturating_duration_since(now));
-            let last_event = last_event.get_or_insert(now);
             if left.is_zero() {
                 // That turn may have brought the answer.
                 let Poll::Ready(value) = poll(&mut cx) else { return None };
                 return Some(value);
-            } else if busy {
-                *last_event = now;
-            } else {
-                let sleep = ((now - *last_event) / 4).clamp(SHORTEST_SLEEP, LONGEST_SLEEP);
-                self.alarm.wait(sleep.min(left));
+            }
+            if busy {
+                last_event = Some(now);
+                continue;
+            }
+            let quiet = now - *last_event.get_or_insert(now);
+            let sleep = if self.is_alone { quiet / 4 } else { LONGEST_SLEEP };
+            match self.alarm.wait(sleep.clamp(SHORTEST_SLEEP, LONGEST_SLEEP).min(left)) {
+                Sleep::Skipped => {}
+                Sleep::Woken => self.is_alone = false,
+                Sleep::Whole => slept_through = true,
             }
         }
     }
+}
+
+enum Sleep {
+    /// The alarm had rung already, perhaps in this thread's own turn.
+    Skipped,
+    Woken,
+    Whole,
 }
 
 /// Not the thread's own `park`, which would use up an `unpark` that was meant for the caller.
@@ -103,12 +121,13 @@ struct Alarm {
 }
 
 impl Alarm {
-    fn wait(&self, limit: Duration) {
+    fn wait(&self, limit: Duration) -> Sleep {
         let mut rung = self.rung.lock();
-        if !*rung {
-            self.ringing.wait_for(&mut rung, limit);
+        if std::mem::take(&mut *rung) {
+            return Sleep::Skipped;
         }
-        *rung = false;
+        self.ringing.wait_for(&mut rung, limit);
+        if std::mem::take(&mut *rung) { Sleep::Woken } else { Sleep::Whole }
     }
 }
 
