@@ -3,7 +3,6 @@
 use std::future::pending;
 
 use tokio::sync::Mutex;
-use tokio::task::coop::unconstrained;
 
 use super::mesh::{self, Mesh};
 use super::set::is_final;
@@ -23,14 +22,14 @@ struct Told {
 }
 
 impl Arrivals {
-    /// `receive` is that of the mesh's endpoints.
+    /// `receive` is that of the mesh's endpoints. This draws on the task's budget with tokio.
     pub(super) async fn next<T, F: Future<Output = (usize, Result<T>)>>(
         &self,
         mesh: &Mesh,
         receive: impl Fn() -> F,
     ) -> Result<(usize, T)> {
         fork::check()?;
-        let mut told = unconstrained(self.0.lock()).await;
+        let mut told = self.0.lock().await;
         loop {
             let (rank, received) = tokio::select! {
                 biased;

@@ -1,7 +1,7 @@
 //! Making links, and the tasks that listen on them.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -11,7 +11,7 @@ use super::link::{Inputs, Link};
 use super::mesh::Mesh;
 use super::shuffle;
 use super::wire::{Control, Hello};
-use crate::{ChannelReceiver, Endpoint, ErrorKind, Listener, Result, error};
+use crate::{ChannelReceiver, Endpoint, Error, ErrorKind, Listener, Result, error};
 
 /// A rank that cannot be dialled may have left because of another. News of that gets this long.
 const TIME_FOR_NEWS: Duration = Duration::from_millis(500);
@@ -25,11 +25,13 @@ pub(super) async fn link(mesh: &Arc<Mesh>, rank: usize) -> Result<&Link> {
 }
 
 async fn dial_or_lose(mesh: Arc<Mesh>, rank: usize) {
-    let limit = mesh.timeout();
-    let cause = match timeout(limit, dial(&mesh, rank)).await {
+    let (limit, mut last) = (mesh.timeout(), None);
+    let cause = match timeout(limit, dial(&mesh, rank, &mut last)).await {
         Ok(Ok(())) => return,
         Ok(Err(cause)) => cause,
-        Err(_) => error!(TimedOut, "it did not answer in {limit:?}; raise the group's `timeout`"),
+        Err(_) => last.unwrap_or_else(|| {
+            error!(TimedOut, "it did not answer in {limit:?}; raise the group's `timeout`")
+        }),
     };
     if !mesh.is_decided(rank) {
         sleep(TIME_FOR_NEWS).await;
@@ -39,22 +41,21 @@ async fn dial_or_lose(mesh: Arc<Mesh>, rank: usize) {
     }
 }
 
-async fn dial(mesh: &Arc<Mesh>, rank: usize) -> Result<()> {
-    let (roster, start) = (mesh.roster(), Instant::now());
+/// `last` gets the error of an attempt that is repeated.
+async fn dial(mesh: &Arc<Mesh>, rank: usize, last: &mut Option<Error>) -> Result<()> {
+    let roster = mesh.roster();
     let endpoint = loop {
         match mesh.context().connect(roster.address(rank)).await {
-            // A rank that computes without yielding is slow to answer, but not dead. One that has had
-            // a fair time is blamed with the last error, which says what to check.
-            Err(error)
-                if error.kind() == ErrorKind::TimedOut && start.elapsed() < mesh.timeout() / 2 =>
-            {
-                if mesh.is_decided(rank) {
-                    return Ok(());
-                }
+            Err(_) if mesh.is_decided(rank) => return Ok(()),
+            // A rank that computes without yielding is slow to answer, but not dead.
+            Err(error) if error.kind() == ErrorKind::TimedOut => {
+                tracing::warn!("rank {rank} has not answered, and is dialled again: {error}");
+                *last = Some(error);
             }
             connected => break connected?,
         }
     };
+    *last = None;
     let hello = Hello { group: roster.id(), from: roster.rank(), to: rank };
     let open = || endpoint.open_channel(&hello);
     let channels = [open().await?, open().await?, open().await?];

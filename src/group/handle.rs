@@ -144,7 +144,8 @@ impl Group {
     ///
     /// Cancel-safe: the message goes to the next receive, here or on its endpoint.
     pub async fn recv_any(&self) -> Result<(usize, Message)> {
-        self.0.messages.next(self.mesh(), || self.mesh().endpoints().recv_any()).await
+        let mesh = self.mesh();
+        unconstrained(self.0.messages.next(mesh, || mesh.endpoints().recv_any())).await
     }
 
     /// Waits for the next channel that any rank opens, and says which rank.
@@ -157,7 +158,8 @@ impl Group {
     ///
     /// Cancel-safe: no channel is lost.
     pub async fn accept_any(&self) -> Result<(usize, Channel)> {
-        self.0.channels.next(self.mesh(), || self.mesh().endpoints().accept_any()).await
+        let mesh = self.mesh();
+        unconstrained(self.0.channels.next(mesh, || mesh.endpoints().accept_any())).await
     }
 
     /// Returns once every rank has called it.

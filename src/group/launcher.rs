@@ -23,13 +23,14 @@ pub(super) struct Launch {
 pub(super) fn detect(env: &Environment) -> Result<Launch> {
     // The innermost launcher first: torchrun and both MPIs may themselves run under Slurm, which also
     // sets MPICH's rank and size.
+    let is_srun = env.has("SLURM_STEP_NUM_TASKS");
     let mut launch = if env.has("RANK") || env.has("WORLD_SIZE") {
         torchrun(env)?
     } else if env.has("OMPI_COMM_WORLD_RANK") {
         open_mpi(env)?
-    } else if env.has("PMI_RANK") && (env.has("MPI_LOCALNRANKS") || !env.has("SLURM_STEP_ID")) {
+    } else if env.has("PMI_RANK") && (env.has("MPI_LOCALNRANKS") || !is_srun) {
         mpich(env)?
-    } else if env.has("SLURM_STEP_ID") {
+    } else if is_srun {
         slurm(env)?
     } else {
         Launch { size: 1, local_rank: Some(0), is_one_host: true, ..Launch::default() }
@@ -218,7 +219,7 @@ mod tests {
         for (variables, name) in [
             ("RANK=1", "WORLD_SIZE"),
             ("RANK=-1 WORLD_SIZE=2", "RANK"),
-            ("SLURM_STEP_ID=0", "SLURM_PROCID"),
+            ("SLURM_STEP_NUM_TASKS=2", "SLURM_PROCID"),
             ("UCXCOMM_ADDRESS=head", "UCXCOMM_ADDRESS"),
             ("UCXCOMM_IP=eth0", "UCXCOMM_IP"),
         ] {

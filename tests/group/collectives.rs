@@ -1,5 +1,6 @@
 //! The five collectives.
 
+use tokio::task::coop;
 use ucx_comm::{ErrorKind, Group, Message, PoolOptions};
 
 use crate::network::Network;
@@ -163,4 +164,37 @@ fn the_least_credit_is_enough() {
         group.close().await.unwrap();
     });
     run_each(&role, &[3]);
+}
+
+#[test]
+fn another_executor_can_use_a_group_in_a_task_that_has_spent_its_budget() {
+    let role = Role::on(Flavor::NoRuntime, async |_, seat: Seat| {
+        let context = seat.network.context();
+        let every_operation = async move {
+            let group = seat.join_with(&context).await;
+            work::everything(&group).await;
+            let peer = group.peer(1 - seat.rank).await.unwrap();
+            peer.send_message(Message::default()).await.unwrap();
+            let _channel = peer.open_channel(&()).await.unwrap();
+            group.recv_any().await.unwrap();
+            group.accept_any().await.unwrap();
+            group.close().await.unwrap();
+        };
+        let task = async move {
+            while coop::has_budget_remaining() {
+                coop::consume_budget().await;
+            }
+            futures::executor::block_on(every_operation);
+        };
+        let run = move || Flavor::CurrentThread.block_on(async { tokio::spawn(task).await });
+        std::thread::spawn(run).join().unwrap().unwrap();
+    });
+    run(async { Ranks::start(&role, 2, Network::SharedMemory).join().await });
+}
+
+/// The one to run over RDMA; see `network.rs`.
+#[test]
+fn every_operation_works_as_between_hosts() {
+    let role = rank(Flavor::CurrentThread, async |group, _| work::everything(group).await);
+    run(async { Ranks::start(&role, 3, Network::Remote).join().await });
 }

@@ -1,12 +1,14 @@
 //! Links, which are made on first use.
 
+use std::time::Duration;
+
 use futures::FutureExt;
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use ucx_comm::{Message, Tag};
 
 use crate::network::Network;
-use crate::ranks::{Ranks, on_each, rank, run};
-use crate::support::{Flavor, assert_pending, assert_usable};
+use crate::ranks::{Ranks, Seat, on_each, rank, run};
+use crate::support::{Flavor, Role, assert_pending, assert_usable, eventually};
 use crate::work;
 
 #[test]
@@ -82,5 +84,28 @@ fn a_dial_that_is_dropped_harms_nothing() {
         group.close().await.unwrap();
         let linked = |with| group.links().iter().any(|&(rank, _)| rank == with);
         assert_eq!(linked(3), [1, 2].contains(&group.rank()));
+    });
+}
+
+#[test]
+fn a_rank_that_is_slow_to_answer_is_dialled_again() {
+    let role = Role::new(async |parent, seat: Seat| {
+        tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).init();
+        let builder = seat.network.builder().connect_timeout(Duration::from_secs(3));
+        let group = seat.join_with(&builder.build().unwrap()).await;
+        parent.meet().await;
+        if seat.rank > 0 {
+            assert_usable(&group.peer(3 - seat.rank).await.unwrap()).await;
+        }
+        group.close().await.unwrap();
+    });
+    run(async {
+        let ranks = Ranks::start(&role, 3, Network::Remote);
+        join_all(ranks.peers.iter().map(|peer| peer.hear::<()>())).await;
+        ranks.peers[2].stop();
+        ranks.peers.iter().for_each(|peer| peer.tell(()));
+        eventually(|| ranks.peers[1].output().contains("rank 2 has not answered")).await;
+        ranks.peers[2].resume();
+        ranks.join().await;
     });
 }

@@ -14,6 +14,7 @@ mod mock;
 mod mpi;
 mod netns;
 mod network;
+mod python;
 mod ranks;
 mod shuffle;
 mod work;

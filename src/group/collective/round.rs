@@ -1,8 +1,10 @@
 //! One rank's part in one collective.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use futures::future::{Either, select};
 use tokio::sync::MutexGuard;
 
 use crate::group::connect;
@@ -31,10 +33,9 @@ impl<'a> Round<'a> {
         &self,
         steps: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let outcome = tokio::select! {
-            biased;
-            outcome = steps => outcome,
-            error = self.mesh.failed() => Err(error),
+        let outcome = match select(pin!(steps), pin!(self.mesh.failed())).await {
+            Either::Left((outcome, _)) => outcome,
+            Either::Right((error, _)) => Err(error),
         };
         self.is_over.store(true, Ordering::Relaxed);
         if let Err(error) = &outcome {

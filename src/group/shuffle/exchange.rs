@@ -1,9 +1,11 @@
 //! What the writer, the reader and the tasks of one shuffle share.
 
 use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 
+use futures::future::{Either, select};
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, SetOnce};
@@ -128,10 +130,9 @@ impl Exchange {
 
     /// Waits until all that was inserted has been sent.
     pub(super) async fn sent(&self) -> Result<()> {
-        tokio::select! {
-            biased;
-            _ = self.sent.wait() => Ok(()),
-            error = self.failed() => Err(error),
+        match select(pin!(self.sent.wait()), pin!(self.failed())).await {
+            Either::Left(_) => Ok(()),
+            Either::Right((error, _)) => Err(error),
         }
     }
 
