@@ -10,6 +10,7 @@ use tokio::task::coop::unconstrained;
 use crate::connection::{Config, Resources, dial, resolve};
 use crate::process::fork::{self, ProcessBound};
 use crate::progress::shutdown;
+use crate::ucp::rdma;
 use crate::{
     ContextBuilder, DevicePool, Endpoint, EndpointStats, Foreign, HostPool, Listener, Result,
     Scope, Setting, StagingStats, ToAddress, error, ucp,
@@ -206,15 +207,16 @@ impl Foreign {
     /// goes by CUDA IPC with no staging copy. A peer keeps such memory mapped, and so allocated,
     /// after you free it. Other device memory is staged all the same.
     ///
+    /// Host memory is pinned only once the process has a connection by RDMA. If it is read-only, or
+    /// `ulimit -l` has no room for it, it is copied as it is sent; the latter gives a warning.
+    ///
     /// # Errors
     ///
-    /// If UCX cannot pin the memory, or cannot move device memory.
+    /// If it is device memory that UCX cannot register, or cannot move.
     pub fn register(&self, context: &Context) -> Result<()> {
         fork::check()?;
         self.keep_mapped(|region| {
-            if region.device().is_some() {
-                context.resources.check_cuda()?;
-            }
+            context.resources.check_cuda()?;
             Ok(Arc::new(ProcessBound::new(context.resources.network().register(region)?)))
         })
     }
@@ -266,13 +268,14 @@ impl UcxInfo {
             let ucx = self.ucx;
             let hidden = std::env::var_os("CUDA_VISIBLE_DEVICES").is_some();
             if !self.cuda && !hidden && Path::new("/dev/nvidiactl").exists() {
-                tracing::warn!("this machine has a GPU that {ucx:?} cannot use; install a UCX built with CUDA");
-            }
-            let adapters = std::fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count);
-            if adapters > 0 && !self.path().with_file_name("ucx/libuct_ib.so.0").exists() {
                 tracing::warn!(
-                    "this machine has InfiniBand devices that {ucx:?} cannot use; set LIBUCX_DIR to a UCX built with verbs"
+                    "this machine has a GPU that {ucx:?} cannot use; install a UCX built with CUDA"
                 );
+            }
+            let verbs = self.path().with_file_name("ucx/libuct_ib.so.0");
+            if !rdma::Host::this().ports().is_empty() && !verbs.exists() {
+                let remedy = rdma::GETTING_VERBS;
+                tracing::warn!("this machine has RDMA devices that {ucx:?} cannot use; {remedy}");
             }
         });
     }

@@ -6,9 +6,9 @@
 //! its connections pass through, and the RDMA devices.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::path::Path;
-use std::{fs, io};
 
 use if_addrs::Interface;
 
@@ -17,8 +17,6 @@ use crate::{Error, Result, error, ucp};
 
 /// UCX aborts on a longer list.
 const MOST_DEVICES: usize = 64;
-/// A port has up to five transports, and UCX crashes with more than 128 in all.
-const MOST_RDMA_PORTS: usize = 20;
 
 /// Connections with equal devices can share a worker.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,7 +41,7 @@ pub(crate) fn check_interface(names: &str) -> Result<()> {
 }
 
 /// The host's interfaces at one moment, and the user's word on them.
-pub(super) struct Interfaces<'a> {
+pub(crate) struct Interfaces<'a> {
     all: Vec<Interface>,
     settings: &'a [Setting],
     /// The names in `NET_DEVICES`.
@@ -53,7 +51,7 @@ pub(super) struct Interfaces<'a> {
 }
 
 impl<'a> Interfaces<'a> {
-    pub(super) fn list(settings: &'a [Setting]) -> Result<Self> {
+    pub(crate) fn list(settings: &'a [Setting]) -> Result<Self> {
         let all = if_addrs::get_if_addrs().map_err(|cause| {
             error!(Other from cause, "cannot list the network interfaces: {cause}; check `ulimit -n`")
         })?;
@@ -232,7 +230,17 @@ impl<'a> Interfaces<'a> {
         self.all.iter().filter(move |one| one.ip().is_ipv6() == like.is_ipv6())
     }
 
-    fn allows(&self, device: &str) -> bool {
+    /// IPv4 comes first.
+    #[cfg(feature = "cli")]
+    pub(crate) fn address_of(&self, name: &str) -> Option<IpAddr> {
+        self.all
+            .iter()
+            .filter(|one| one.name == name)
+            .map(Interface::ip)
+            .min_by_key(IpAddr::is_ipv6)
+    }
+
+    pub(crate) fn allows(&self, device: &str) -> bool {
         let adapter = device.split(':').next();
         self.listed.iter().any(|&name| name == device || Some(name) == adapter) == self.only_listed
     }
@@ -289,22 +297,6 @@ fn has_loopback_fault() -> bool {
     ucp::load().is_ok_and(|ucx| (ucx.version.major, ucx.version.minor) == (1, 20))
 }
 
-/// Those that are active, as UCX names them, such as `mlx5_0:1`.
-pub(crate) fn rdma_ports() -> Vec<String> {
-    let names = |folder: &Path| {
-        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-        entries.filter_map(|entry| entry.file_name().into_string().ok())
-    };
-    let (root, mut found) = (Path::new("/sys/class/infiniband"), Vec::new());
-    for adapter in names(root) {
-        let ports = root.join(&adapter).join("ports");
-        let is_active = |port: &String| {
-            fs::read_to_string(ports.join(port).join("state"))
-                .is_ok_and(|state| state.contains("ACTIVE"))
-        };
-        found.extend(names(&ports).filter(is_active).map(|port| format!("{adapter}:{port}")));
-    }
-    found.sort();
-    found.truncate(MOST_RDMA_PORTS);
-    found
+fn rdma_ports() -> Vec<String> {
+    ucp::rdma::Host::this().ports()
 }

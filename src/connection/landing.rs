@@ -151,7 +151,7 @@ pub(super) fn copy_out(
     }
     let frames = message.frames().iter().filter_map(|frame| Some(&frame.as_host()?[..]));
     let lens = frames.clone().map(<[u8]>::len);
-    let mut copy = resources.host_pool().alloc(descriptor::padded_len(lens.clone()))?;
+    let mut copy = resources.host_pool().take(descriptor::padded_len(lens.clone()))?;
     let mut rest = &mut copy[..];
     descriptor::padded(frames, |bytes| rest.put_slice(bytes));
     Ok(message.with_only(padded_frames(&copy.freeze(), lens)))
@@ -162,7 +162,7 @@ pub(super) fn copy_frame_out(resources: &Resources, frame: &Frame) -> Result<Fra
     let Some(bytes) = frame.as_host().filter(|bytes| !bytes.is_empty()) else {
         return Ok(Frame::default());
     };
-    let mut copy = resources.host_pool().alloc(bytes.len())?;
+    let mut copy = resources.host_pool().take(bytes.len())?;
     copy.copy_from_slice(bytes);
     Ok(Frame::Host(copy.freeze()))
 }

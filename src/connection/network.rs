@@ -15,12 +15,13 @@ use tokio::time::{sleep, timeout};
 
 use super::descriptors;
 use super::devices::{Devices, Interfaces};
+use super::rdma::Adapters;
 use crate::memory::{Keep, Region};
 use crate::process::fork;
 use crate::progress::{Engine, Poller, spawn_blocking};
 use crate::protocol::hello::ClientId;
-use crate::ucp::settings::{self, Scope, Setting};
-use crate::ucp::{self, Complaints, DataPort, PortRange, Status, Worker};
+use crate::ucp::settings::{self, Options, Scope, Setting};
+use crate::ucp::{self, Complaints, DataPort, PortRange, Registrar, Status, Worker};
 use crate::{Result, error};
 
 /// An idle turn makes a system call on these workers.
@@ -37,6 +38,7 @@ pub(crate) struct NetworkWorkers {
     client_id: ClientId,
     /// It has no worker. It shows that UCX starts with these settings, and what memory it can move.
     trial: Arc<ucp::Context>,
+    adapters: Option<Adapters>,
     workers: Mutex<Vec<Arc<NetworkWorker>>>,
     /// Held while a worker is made.
     starting: tokio::sync::Mutex<()>,
@@ -46,11 +48,20 @@ pub(crate) struct NetworkWorkers {
 impl NetworkWorkers {
     /// Also returns a future that ends once these have been dropped and their workers destroyed.
     pub(super) fn new(
-        settings: &[Setting],
+        settings: &mut Vec<Setting>,
+        dead_peer: Duration,
         runtime: &Handle,
         poller: &Arc<Poller>,
     ) -> Result<(Arc<Self>, impl Future<Output = ()> + use<>)> {
-        let trial = open_context(settings, &Interfaces::list(settings)?.any_devices(), None)?;
+        let trial = open_trial(settings)?;
+        let resources = trial.transports().unwrap_or_default();
+        let adapters = Adapters::find(&resources, settings, dead_peer);
+        adapters.as_ref().map(Adapters::fallback).transpose()?;
+        // Between hosts NVLink takes memory of a kind that we never allocate, so that lane would only
+        // keep device data from being staged.
+        if resources.iter().any(|resource| resource.starts_with("cuda_ipc/")) {
+            settings::tune(settings, "CUDA_IPC_ENABLE_MNNVL", "n", Scope::Network, &[]);
+        }
         let version = ucp::load()?.version;
         let client_id = ClientId {
             ucx: (version.major as u8, version.minor as u8),
@@ -69,6 +80,7 @@ impl NetworkWorkers {
             poller: poller.clone(),
             client_id,
             trial,
+            adapters,
             workers: Mutex::default(),
             starting: tokio::sync::Mutex::default(),
             drivers,
@@ -84,7 +96,7 @@ impl NetworkWorkers {
         self.trial.supports_cuda()
     }
 
-    /// Registers `region` for each worker. A later one registers it at first use, and UCX caches that.
+    /// Registers device memory for each worker. A later one registers it at first use, and UCX caches that.
     pub(crate) fn register(&self, region: &Region) -> Result<Keep> {
         let mut contexts: Vec<_> =
             self.workers.lock().iter().map(|one| one.context.clone()).collect();
@@ -144,9 +156,13 @@ impl NetworkWorkers {
         let need = if further { &descriptors::WORKER } else { &descriptors::FIRST_WORKER };
         let _reservation = need.try_reserve()?;
         self.check_connection_manager()?;
+        let (options, has_rdma) = self.options(&devices, further)?;
         let allowed = !further || range.has_spare(addresses);
         for port in range.free(addresses).take_while(|_| allowed) {
-            let context = open_context(&self.settings, &devices, Some(port))?;
+            let options = [&options[..], &[("TCP_PORT_RANGE".into(), port.to_string())]].concat();
+            let open = if has_rdma { ucp::Context::for_rdma } else { ucp::Context::new };
+            // UCX warns of each device that is named but absent, which the trial has told already.
+            let context = with_network(ucp::quietly(|| open(&options)), &self.settings)?;
             let mut worker = match Worker::with_client_id(context.clone(), self.client_id.encode())
             {
                 Err(error) if Status::behind(&error) == Some(Status::BUSY) => continue,
@@ -164,6 +180,7 @@ impl NetworkWorkers {
             let (devices, load, is_last) = (devices.clone(), Arc::default(), false.into());
             return Ok(Arc::new(NetworkWorker {
                 devices,
+                registrar: has_rdma.then(|| Registrar::new(context.clone())),
                 context,
                 engine,
                 ports,
@@ -184,6 +201,20 @@ impl NetworkWorkers {
         })
     }
 
+    /// The options of a new worker, and whether they let it use RDMA.
+    fn options(&self, devices: &Devices, further: bool) -> Result<(Options, bool)> {
+        let mut options = network_options(&self.settings, devices);
+        let Some(adapters) = &self.adapters else { return Ok((options, false)) };
+        // Sharing a worker that has RDMA is better than having one without.
+        if further && self.workers.lock().iter().any(|one| one.registrar.is_some()) {
+            adapters.check_room()?;
+        }
+        let fallback = adapters.fallback()?;
+        let has_rdma = fallback.is_none();
+        options.extend(fallback.into_iter().flatten());
+        Ok((options, has_rdma))
+    }
+
     /// UCX crashes if it is asked to connect and has none.
     fn check_connection_manager(&self) -> Result<()> {
         let works = |name: &str| {
@@ -200,19 +231,24 @@ impl NetworkWorkers {
     }
 }
 
-/// No two workers share a context, for the reason that those for shared memory do not.
-fn open_context(
+fn network_options(settings: &[Setting], devices: &Devices) -> Options {
+    [&settings::to_apply(settings, Scope::Network)[..], devices.options()].concat()
+}
+
+fn open_trial(settings: &[Setting]) -> Result<Arc<ucp::Context>> {
+    let devices = Interfaces::list(settings)?.any_devices();
+    let open = || ucp::Context::new(&network_options(settings, &devices));
+    // UCX warns of each device that is named but absent, which is news only of the user's names.
+    let is_news = devices.options().iter().all(|(name, _)| name != "NET_DEVICES");
+    with_network(if is_news { open() } else { ucp::quietly(open) }, settings)
+}
+
+/// Explains a context that has no way to leave the host.
+fn with_network(
+    opened: Result<Arc<ucp::Context>>,
     settings: &[Setting],
-    devices: &Devices,
-    port: Option<u16>,
 ) -> Result<Arc<ucp::Context>> {
-    let mut options = settings::to_apply(settings, Scope::Network);
-    options.extend(devices.options().iter().cloned());
-    options.extend(port.map(|port| ("TCP_PORT_RANGE".into(), port.to_string())));
-    // UCX warns of each device that is named but absent: news only once, and only of the user's names.
-    let open = || ucp::Context::new(&options);
-    let is_news = port.is_none() && devices.options().iter().all(|(name, _)| name != "NET_DEVICES");
-    match if is_news { open() } else { ucp::quietly(open) } {
+    match opened {
         Ok(context) if context.has_network() => Ok(context),
         Err(error) if Status::behind(&error) != Some(Status::NO_DEVICE) => Err(error),
         _ => Err(Interfaces::list(settings)?.explain_no_transport()),
@@ -238,7 +274,10 @@ async fn watch_port(engine: Arc<Engine>, port: DataPort) {
 
 struct NetworkWorker {
     devices: Devices,
+    /// No two workers share one, for the reason that those for shared memory do not.
     context: Arc<ucp::Context>,
+    /// `None` if it does not use RDMA.
+    registrar: Option<Arc<Registrar>>,
     engine: Arc<Engine>,
     ports: Vec<DataPort>,
     /// Each connection whose data goes through this worker has a clone.
@@ -278,6 +317,10 @@ impl Assignment {
 
     pub(super) fn engine(&self) -> &Arc<Engine> {
         &self.worker.engine
+    }
+
+    pub(super) fn registrar(&self) -> Option<&Arc<Registrar>> {
+        self.worker.registrar.as_ref()
     }
 
     /// Where the worker accepts data over TCP, if it does.

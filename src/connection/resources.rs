@@ -50,7 +50,8 @@ impl Resources {
             None => OnceLock::new(),
         };
         let poller = Poller::start(&runtime, config.spin);
-        let (network, stopped) = NetworkWorkers::new(&settings, &runtime, &poller)?;
+        let (network, stopped) =
+            NetworkWorkers::new(&mut settings, config.dead_peer_timeout, &runtime, &poller)?;
         let shares = config.shared_memory
             && settings::add_shared_memory(&mut settings, network.supports_cuda());
         let resources = Self {
@@ -156,6 +157,13 @@ impl Resources {
         cfg!(feature = "cuda") && self.network.supports_cuda()
     }
 
+    /// Whether this host's RDMA devices can reach its GPUs' memory.
+    pub(super) fn has_gpu_direct(&self) -> bool {
+        let is_allowed = settings::users_choice(&self.settings, &["IB_GPU_DIRECT_RDMA"])
+            .is_none_or(|setting| !setting.value.trim().starts_with(['n', 'N', '0']));
+        self.has_cuda() && is_allowed && ucp::rdma::Host::this().has_gpu_direct()
+    }
+
     pub(crate) fn check_cuda(&self) -> Result<()> {
         if self.has_cuda() {
             return Ok(());
@@ -182,7 +190,8 @@ impl Resources {
         self.warned_of_staging.call_once(|| {
             tracing::warn!(
                 "device data for {} goes through host memory and {}, far slower than by CUDA IPC or \
-                 RDMA; check that both sides' UCX has CUDA, and that UCX_TLS allows cuda_ipc",
+                 GPUDirect; check that both sides' UCX has CUDA, that UCX_TLS allows cuda_ipc, and \
+                 for RDMA that both hosts have loaded nvidia_peermem",
                 route.peer_addr,
                 route.transports.host()
             );

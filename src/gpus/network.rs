@@ -5,6 +5,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use crate::ucp::rdma;
+
 /// A PCI function with at least one port that is up.
 #[derive(Debug)]
 pub(super) struct Adapter {
@@ -19,8 +21,8 @@ impl Adapter {
     /// Picks the adapter for the GPU at `pci_address`: RDMA first, then the fewest PCI hops.
     ///
     /// Successive values of `turn` rotate among adapters that are equally good.
-    pub(super) fn nearest(sysfs: &Path, pci_address: &str, turn: usize) -> Option<Self> {
-        let devices = sysfs.join("bus/pci/devices");
+    pub(super) fn nearest(root: &Path, pci_address: &str, turn: usize) -> Option<Self> {
+        let devices = root.join("sys/bus/pci/devices");
         let gpu = devices.join(pci_address).canonicalize().ok()?;
         let gpu_node = attribute(&gpu, "numa_node");
         let merit = |adapter: &Self| {
@@ -29,17 +31,20 @@ impl Adapter {
             (!adapter.rdma_ports.is_empty(), shared_bridges, same_node)
         };
 
-        let mut adapters: Vec<_> =
-            entries(&devices).iter().filter_map(|name| Self::read(&devices.join(name))).collect();
+        let mut adapters: Vec<_> = entries(&devices)
+            .iter()
+            .filter_map(|name| Self::read(root, &devices.join(name)))
+            .collect();
         let best = adapters.iter().map(merit).max()?;
         adapters.retain(|adapter| merit(adapter) == best);
         Some(adapters.swap_remove(turn % adapters.len()))
     }
 
-    fn read(device: &Path) -> Option<Self> {
+    fn read(root: &Path, device: &Path) -> Option<Self> {
         let path = device.canonicalize().ok()?;
         let mut rdma_ports = Vec::new();
-        for name in entries(&path.join("infiniband")) {
+        let names = entries(&path.join("infiniband"));
+        for name in names.into_iter().filter(|name| rdma::Host(root).can_open(name)) {
             let ports = path.join("infiniband").join(&name).join("ports");
             for port in entries(&ports) {
                 if attribute(&ports.join(&port), "state").ends_with(": ACTIVE") {
@@ -79,19 +84,19 @@ mod tests {
 
     #[test]
     fn rdma_wins_then_the_shared_switch_then_the_numa_node() {
-        let sysfs = tempfile::tempdir().unwrap();
+        let root = tempfile::tempdir().unwrap();
         let add = |path: &str, node: &str, files: &[(&str, &str)]| {
-            let device = sysfs.path().join("devices").join(path);
+            let device = root.path().join("sys/devices").join(path);
             for (name, text) in files.iter().chain(&[("numa_node", node)]) {
                 fs::create_dir_all(device.join(name).parent().unwrap()).unwrap();
                 fs::write(device.join(name), format!("{text}\n")).unwrap();
             }
-            let links = sysfs.path().join("bus/pci/devices");
+            let links = root.path().join("sys/bus/pci/devices");
             fs::create_dir_all(&links).unwrap();
             symlink(&device, links.join(device.file_name().unwrap())).unwrap();
         };
         let nearest =
-            |turn| Adapter::nearest(sysfs.path(), "gpu", turn).map(|a| a.into_names().join(","));
+            |turn| Adapter::nearest(root.path(), "gpu", turn).map(|a| a.into_names().join(","));
 
         assert_eq!(nearest(0), None);
         add("root0/switch/gpu", "0", &[]);
@@ -107,6 +112,14 @@ mod tests {
         add("root0/switch/f", "0", &[("infiniband/mlx5_1/ports/1/state", "1: DOWN")]);
         let active = ("infiniband/mlx5_0/ports/1/state", "4: ACTIVE");
         add("root2/g", "1", &[active, ("net/ib0/operstate", "up")]);
+        // As in a container that has not been given the adapter.
+        assert_eq!(nearest(0).unwrap(), "eth2");
+        for (file, text) in
+            [("sys/class/infiniband_verbs/uverbs0/ibdev", "mlx5_0"), ("dev/infiniband/uverbs0", "")]
+        {
+            fs::create_dir_all(root.path().join(file).parent().unwrap()).unwrap();
+            fs::write(root.path().join(file), text).unwrap();
+        }
         assert_eq!(nearest(0).unwrap(), "mlx5_0:1,ib0");
     }
 }

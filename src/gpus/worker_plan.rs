@@ -35,7 +35,7 @@ pub fn plan(gpus: &[Gpu], address: IpAddr) -> io::Result<Vec<WorkerPlan>> {
 }
 
 fn net_devices(gpu: &Gpu, interface: &String) -> Option<String> {
-    let adapter = Adapter::nearest(Path::new("/sys"), gpu.pci_address.as_ref()?, gpu.index)?;
+    let adapter = Adapter::nearest(Path::new("/"), gpu.pci_address.as_ref()?, gpu.index)?;
     let mut names = adapter.into_names();
     if !names.contains(interface) {
         names.push(interface.clone());

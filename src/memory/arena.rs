@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use super::lasting::Lasting;
 use super::options::Bounds;
 use super::region::Span;
 use super::{Keep, Region};
@@ -56,7 +57,8 @@ pub(crate) struct Arena {
 
 #[derive(Default)]
 struct State {
-    slabs: BTreeMap<usize, Slab>,
+    /// Each is unlisted before it is freed.
+    slabs: BTreeMap<usize, (Lasting, Slab)>,
     initial: Option<usize>,
     /// Free ranges, by address and as (length, address). None crosses slabs.
     free: BTreeMap<usize, usize>,
@@ -145,7 +147,7 @@ impl Arena {
         let step = state.stats.reserved.min(LARGEST_STEP);
         // Unused slabs are all too small. Device slabs stay while there is room, because a peer's
         // mapping would keep them alive anyway.
-        let on_host = state.slabs.values().all(|slab| slab.span.device.is_none());
+        let on_host = state.slabs.values().all(|(_, slab)| slab.span.device.is_none());
         if on_host || size > max.saturating_sub(state.stats.reserved) {
             state.release_down_to(0);
         }
@@ -199,14 +201,14 @@ impl Arena {
 impl State {
     fn add(&mut self, slab: Slab) -> usize {
         let Span { address, len, .. } = slab.span;
-        self.slabs.insert(address, slab);
+        self.slabs.insert(address, (Lasting::new(slab.span), slab));
         self.put_free(address, len);
         self.stats.reserved += len;
         address
     }
 
     fn slab_of(&self, address: usize) -> Option<&Slab> {
-        self.slabs.range(..=address).next_back().map(|(_, slab)| slab)
+        self.slabs.range(..=address).next_back().map(|(_, (_, slab))| slab)
     }
 
     fn free_recent(&mut self) {
@@ -228,7 +230,7 @@ impl State {
     fn release_down_to(&mut self, reserved: usize) {
         while self.stats.reserved > reserved {
             self.free_recent();
-            let unused = self.slabs.iter().find(|&(address, slab)| {
+            let unused = self.slabs.iter().find(|&(address, (_, slab))| {
                 self.free.get(address) == Some(&slab.span.len) && self.initial != Some(*address)
             });
             let Some((&address, _)) = unused else { return };

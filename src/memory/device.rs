@@ -48,7 +48,9 @@ impl DevicePool {
     ///
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the pool or the GPU is full.
     pub fn alloc(&self, len: usize) -> Result<DeviceBuffer> {
-        Ok(DeviceBuffer(DeviceFrame::new(self.device, self.region(len)?, Vec::new())))
+        let region = self.region(len)?;
+        super::lasting::register_new();
+        Ok(DeviceBuffer(DeviceFrame::new(self.device, region, Vec::new())))
     }
 
     /// The pool's current and peak use.

@@ -2,12 +2,13 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
 use super::buffer::{Readable, Writable};
 use super::cuda::Event;
+use super::lasting::Lasting;
 use super::region::Span;
 use super::uses::Uses;
 use super::{Device, IntoFrame, Keep, Location, RecvBuffer, Region, SendBuffer};
@@ -25,7 +26,9 @@ pub struct Foreign {
 
 struct Memory {
     span: Span,
+    /// What lets a peer map device memory by CUDA IPC.
     registrations: Mutex<Vec<Keep>>,
+    lasting: OnceLock<Lasting>,
     owner: Mutex<Option<Box<dyn Send>>>,
     uses: Arc<Uses>,
 }
@@ -82,8 +85,8 @@ impl Foreign {
 
     fn new(span: Span, owner: Box<dyn Send>) -> Self {
         let owner = Mutex::new(Some(owner));
-        let uses = Arc::default();
-        let memory = Arc::new(Memory { span, registrations: Mutex::default(), owner, uses });
+        let (registrations, lasting, uses) = Default::default();
+        let memory = Arc::new(Memory { span, registrations, lasting, owner, uses });
         Self { memory, order: Order::Ready }
     }
 
@@ -167,13 +170,19 @@ impl Foreign {
         self.memory.uses.ended(ranges.into_iter().map(addresses).collect())
     }
 
-    /// Keeps what `map` returns until the memory is about to be given up.
+    /// Has the memory registered for RDMA until it is about to be given up. For device memory, what `map`
+    /// returns is kept as long.
     pub(crate) fn keep_mapped(&self, map: impl FnOnce(&Region) -> Result<Keep>) -> Result<()> {
         let span = self.memory.span;
-        if span.device.is_none_or(|device| device.is_exportable(span.address)) {
-            let registration = map(&Region { span, keep: self.memory.clone() })?;
-            self.memory.registrations.lock().push(registration);
+        match span.device {
+            Some(device) if !device.is_exportable(span.address) => return Ok(()),
+            Some(_) => {
+                let registration = map(&Region { span, keep: self.memory.clone() })?;
+                self.memory.registrations.lock().push(registration);
+            }
+            None => {}
         }
+        self.memory.lasting.get_or_init(|| Lasting::new(span)).register();
         Ok(())
     }
 }
@@ -209,6 +218,7 @@ impl IntoFrame for Foreign {}
 impl Drop for Memory {
     fn drop(&mut self) {
         let _context = self.span.device.map(Device::enter);
+        self.lasting.take();
         self.registrations.get_mut().clear();
         self.owner.get_mut().take();
     }

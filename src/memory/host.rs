@@ -10,7 +10,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use super::arena::{Arena, Block, Slab};
 use super::region::Span;
 use super::shared_slab::SharedSlab;
-use super::{PoolOptions, PoolStats, Region};
+use super::{PoolOptions, PoolStats, Region, lasting};
 use crate::{Result, error};
 
 /// The alignment of received host frames.
@@ -49,12 +49,14 @@ impl HostPool {
 
     /// A buffer of `len` bytes, aligned to 256. It holds zeros, or what an earlier buffer held.
     ///
+    /// Once the process has a connection by RDMA, a call that makes the pool grow also registers the
+    /// new memory, which takes about as long as writing to all of it.
+    ///
     /// # Errors
     ///
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the pool or the machine is full.
     pub fn alloc(&self, len: usize) -> Result<HostBuffer> {
-        self.reclaim();
-        self.arena.alloc(len).map(HostBuffer)
+        self.take(len).inspect(|_| lasting::register_new())
     }
 
     /// The pool's current and peak use.
@@ -71,7 +73,13 @@ impl HostPool {
     }
 
     pub(crate) fn region(&self, len: usize) -> Result<Region> {
-        Ok(self.alloc(len)?.0.into())
+        Ok(self.take(len)?.0.into())
+    }
+
+    /// Like [`alloc`](Self::alloc), but leaves a new slab to be registered off the runtime.
+    pub(crate) fn take(&self, len: usize) -> Result<HostBuffer> {
+        self.reclaim();
+        self.arena.alloc(len).map(HostBuffer)
     }
 
     pub(crate) fn arena(&self) -> &Arc<Arena> {

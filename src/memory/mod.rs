@@ -13,6 +13,7 @@ mod device;
 mod foreign;
 mod frame;
 mod host;
+pub(crate) mod lasting;
 mod layout;
 mod lease;
 mod message;

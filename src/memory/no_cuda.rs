@@ -40,6 +40,10 @@ impl Device {
         unsupported()
     }
 
+    pub(crate) fn is_first(self) -> bool {
+        false
+    }
+
     pub(crate) fn enter(self) -> Result<()> {
         unsupported()
     }

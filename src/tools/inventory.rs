@@ -40,7 +40,7 @@ impl Inventory {
         let mut options = Vec::new();
         if names.len() > MOST_INTERFACES && !is_set("NET_DEVICES") {
             names.truncate(MOST_INTERFACES);
-            names.extend(crate::connection::rdma_ports());
+            names.extend(ucp::rdma::Host::this().ports());
             options.push(("NET_DEVICES".into(), names.join(",")));
         }
         if !is_set("TCP_BRIDGE_ENABLE") {

@@ -11,6 +11,7 @@ mod inventory;
 pub mod page;
 mod parent;
 mod pattern;
+mod rdma;
 mod text;
 
 use std::io;
@@ -29,6 +30,7 @@ pub use installation::{Difference, Installation};
 pub use inventory::Inventory;
 pub use parent::Parent;
 pub use pattern::Pattern;
+pub use rdma::{own_address, rdma_obstacle};
 pub use text::{Table, Text, format_bytes, format_rate, print, print_json, progress_bar};
 
 /// How long a launcher that has failed waits to learn of a signal that caused it.

@@ -8,10 +8,10 @@ use std::ops::Range;
 use super::plan::{self, CHUNKS_IN_FLIGHT, Capabilities, ChunkPath, REQUESTS_IN_FLIGHT};
 use super::route::{Carrier, Direction, Route};
 use crate::Result;
-use crate::memory::{Layout, Region, Stage, Staging};
+use crate::memory::{Device, Layout, Region, Stage, Staging};
 use crate::protocol::descriptor::Bulk;
 use crate::protocol::{Malformed, MemoryKind};
-use crate::ucp::{Request, Status};
+use crate::ucp::{self, Payload, Request, Status};
 
 pub(super) struct Chunks {
     direction: Direction,
@@ -32,7 +32,9 @@ struct Chunk {
     segment: usize,
     range: Range<usize>,
     wanted: bool,
-    staging: Option<(Stage, Region)>,
+    staging: Option<Region>,
+    /// The kind of its staging, if that is to be used again.
+    spare: Option<Stage>,
     weight: usize,
 }
 
@@ -47,6 +49,8 @@ impl Chunks {
     ) -> Result<Self> {
         let segment = |(layout, kind): (Layout, _)| {
             let (chunk, on_device) = plan::chunking(bulk, layout.len(), kind);
+            let is_served = |device: Device| !ucp::serves_one_gpu() || device.is_first();
+            let on_device = on_device && layout.device(0..layout.len()).is_none_or(is_served);
             SegmentMemory { layout, chunk, on_device }
         };
         let segments: Vec<_> = segments.into_iter().map(segment).collect();
@@ -129,37 +133,46 @@ impl Chunks {
             true => ChunkPath::Nowhere,
             false => self.segments[segment].path(&carrier.route().link, direction, range.clone()),
         };
-        let staging = match self.segments[segment].stage(path, range.clone()) {
+        let mut spare = self.segments[segment].stage(path, range.clone());
+        let mut staging = match spare {
             Some(stage) => Some(self.take_spare(carrier, stage).await?),
             None => None,
         };
-        let layout = &self.segments[segment].layout;
-        let request = match (&staging, path) {
-            (Some((_, region)), _) => {
-                self.staged += range.len();
-                if direction == Direction::Send {
-                    layout.gather(range.clone(), region).await?;
-                }
-                carrier.post_region(direction, tag, region.slice(0..range.len()))
+        let (route, memory) = (carrier.route(), &self.segments[segment]);
+        let layout = &memory.layout;
+        let payload = loop {
+            let region = match (&staging, path) {
+                (Some(region), _) => region.slice(0..range.len()),
+                (None, ChunkPath::InPlace) => layout.region(range.clone()),
+                (None, ChunkPath::Gathered) => break layout.list(range.clone()).into(),
+                (None, _) => break Payload::from(Region::empty()),
+            };
+            let Some(rdma) = &route.rdma else { break route.unregistered(region) };
+            if let Some(payload) = Box::pin(rdma.payload(region)).await {
+                break payload;
             }
-            (None, ChunkPath::InPlace) => {
-                carrier.post_region(direction, tag, layout.region(range.clone()))
-            }
-            (None, ChunkPath::Gathered) => {
-                carrier.post(direction, tag, &layout.list(range.clone()).into())
-            }
-            (None, _) => carrier.post_region(direction, tag, Region::empty()),
+            // The adapter cannot reach this device memory.
+            let pinned = memory.stage(ChunkPath::ViaPinned, range.clone());
+            let pinned = route.staging.alloc(pinned.expect("it is on a GPU"), range.len())?;
+            self.spare.extend(spare.take().zip(staging.replace(pinned)));
         };
+        if let Some(region) = &staging {
+            self.staged += range.len();
+            if direction == Direction::Send {
+                layout.gather(range.clone(), region).await?;
+            }
+        }
+        let request = carrier.post(direction, tag, &payload);
         let wanted = path != ChunkPath::Nowhere || range.is_empty();
         self.load += weight;
-        self.flight.push_back(Chunk { request, segment, range, wanted, staging, weight });
+        self.flight.push_back(Chunk { request, segment, range, wanted, staging, spare, weight });
         Ok(())
     }
 
-    async fn take_spare(&mut self, carrier: &dyn Carrier, stage: Stage) -> Result<(Stage, Region)> {
+    async fn take_spare(&mut self, carrier: &dyn Carrier, stage: Stage) -> Result<Region> {
         loop {
             match self.spare.iter().position(|(kind, _)| *kind == stage) {
-                Some(free) => return Ok(self.spare.swap_remove(free)),
+                Some(free) => return Ok(self.spare.swap_remove(free).1),
                 None => self.land(carrier).await?,
             }
         }
@@ -178,11 +191,11 @@ impl Chunks {
             }
             Err(status) => return Err(carrier.lose(status)),
         }
-        if let (true, Some((_, staging))) = (receiving, &chunk.staging) {
+        if let (true, Some(staging)) = (receiving, &chunk.staging) {
             self.segments[chunk.segment].layout.scatter(chunk.range, staging).await?;
         }
         self.load -= chunk.weight;
-        self.spare.extend(chunk.staging);
+        self.spare.extend(chunk.spare.zip(chunk.staging));
         Ok(())
     }
 }

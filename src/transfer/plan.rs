@@ -107,8 +107,7 @@ pub(crate) fn eager(
         // That receive takes it in one copy, with no wait worth avoiding.
         Transport::SharedMemory if link.direct && awaited(patience()) => Eager::No,
         Transport::SharedMemory => Eager::Buffered,
-        Transport::Tcp => Eager::InRecord,
-        // RDMA moves bulk data with no copy at all.
+        Transport::Tcp | Transport::Rdma => Eager::InRecord,
         _ => Eager::No,
     }
 }
@@ -348,8 +347,18 @@ pub(super) fn staged_chunks(stage: Stage, longest: usize) -> usize {
 /// Whether `len` bytes of host memory go to UCX as a list, which it does not register. Its way of
 /// revoking a registration crashes unless its cache is working, and where it has to copy the data
 /// anyway, registering gains nothing.
-pub(super) fn avoids_registration(link: &Capabilities, len: usize) -> bool {
+pub(super) fn goes_as_list(link: &Capabilities, len: usize) -> bool {
     is_copied(link) && len >= RENDEZVOUS
+}
+
+/// Whether RDMA reads `len` bytes of host memory where they lie. Less is copied.
+pub(super) fn is_worth_registering(len: usize) -> bool {
+    len >= RENDEZVOUS
+}
+
+/// Whether registering `len` bytes holds up a runtime's thread no longer than starting another would.
+pub(super) fn registers_quickly(len: usize) -> bool {
+    len <= MIB
 }
 
 /// Whether the link copies host data on its way, and so needs no memory to be registered.

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::plan::{self, Capabilities};
+use super::registration::Rdma;
 use super::transport::Transports;
 use crate::memory::{IoVec, Region, Staging};
 use crate::protocol::descriptor::Totals;
@@ -25,7 +26,20 @@ pub(crate) struct Route {
     pub(crate) peer_process: Option<u32>,
     /// Set if the peer can map our shared pool.
     pub(crate) ledger: Option<Arc<Ledger>>,
+    /// Set if host data goes by RDMA.
+    pub(crate) rdma: Option<Rdma>,
     pub(crate) staging: Arc<Staging>,
+}
+
+impl Route {
+    /// `region` in a form that keeps UCX from registering host memory.
+    pub(super) fn unregistered(&self, region: Region) -> Payload {
+        if self.rdma.is_some() {
+            return Payload::copied(region);
+        }
+        let list = plan::goes_as_list(&self.link, region.len()).then(|| IoVec::of(&region));
+        list.flatten().map_or_else(|| region.into(), Payload::from)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -80,10 +94,8 @@ pub(crate) trait Carrier: Send + Sync {
     /// Notes that a transfer is over, in whatever way. Fails if it was cancelled.
     fn transferred(&self, direction: Direction, tag: u64, moved: Moved) -> Result<()>;
 
-    /// Posts one region, in the form that suits the link.
+    /// Posts a region that is not worth registering.
     fn post_region(&self, direction: Direction, tag: u64, region: Region) -> Request {
-        let unregistered = plan::avoids_registration(&self.route().link, region.len());
-        let list = unregistered.then(|| IoVec::of(&region)).flatten();
-        self.post(direction, tag, &list.map_or_else(|| region.into(), Payload::from))
+        self.post(direction, tag, &self.route().unregistered(region))
     }
 }

@@ -34,18 +34,28 @@ unsafe impl Sync for Context {}
 impl Context {
     /// `options` override the environment.
     pub(crate) fn new(options: &Options) -> Result<Arc<Self>> {
+        Self::with_features(options, 0)
+    }
+
+    /// One whose registrations a peer's adapter may use, which takes the RMA feature.
+    pub(crate) fn for_rdma(options: &Options) -> Result<Arc<Self>> {
+        Self::with_features(options, sys::UCP_FEATURE_RMA)
+    }
+
+    fn with_features(options: &Options, more: sys::ucp_feature) -> Result<Arc<Self>> {
         let api = &super::load()?.api;
-        unless_exiting(|| Self::init(&Config::new(api, options)?))
+        unless_exiting(|| Self::init(&Config::new(api, options)?, more))
             .unwrap_or_else(|| Err(error!(Shutdown, "the process is exiting")))
     }
 
-    fn init(config: &Config) -> Result<Arc<Self>> {
+    fn init(config: &Config, more: sys::ucp_feature) -> Result<Arc<Self>> {
         let (api, _user) = (config.api, UcxUser::new());
         // Without TAG, UCX would choose transports that cannot wake a sleeper.
         let features = sys::UCP_FEATURE_TAG
             | sys::UCP_FEATURE_STREAM
             | sys::UCP_FEATURE_AM
-            | sys::UCP_FEATURE_WAKEUP;
+            | sys::UCP_FEATURE_WAKEUP
+            | more;
         let params = sys::ucp_params_t {
             field_mask: (sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED)
                 .into(),
@@ -147,7 +157,7 @@ impl Context {
     pub(crate) fn register(self: &Arc<Self>, region: &Region) -> Result<Keep> {
         let _context = region.device().map(|device| device.enter()).transpose()?;
         let registration = self.map(region).map_err(|status| {
-            status.explain(ErrorKind::Other, "cannot register the memory", "check `ulimit -l`")
+            status.explain(ErrorKind::Other, "cannot register the memory", "send it unregistered")
         })?;
         Ok(Arc::new(registration))
     }
@@ -178,7 +188,7 @@ impl Drop for Context {
     }
 }
 
-pub(super) struct Registration {
+pub(crate) struct Registration {
     context: Arc<Context>,
     raw: sys::ucp_mem_h,
     on_host: bool,
@@ -187,6 +197,10 @@ pub(super) struct Registration {
 impl Registration {
     pub(super) fn raw(&self) -> sys::ucp_mem_h {
         self.raw
+    }
+
+    pub(super) fn is_of(&self, context: &Arc<Context>) -> bool {
+        Arc::ptr_eq(&self.context, context)
     }
 }
 

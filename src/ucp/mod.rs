@@ -7,13 +7,16 @@ mod capacity;
 mod complaints;
 mod config_files;
 mod context;
+mod copied;
 mod data_port;
 mod endpoints;
 mod listeners;
 mod payload;
 mod process;
 pub(crate) mod queue;
+pub(crate) mod rdma;
 mod records;
+mod registrar;
 mod request;
 mod requests;
 mod scheduler;
@@ -29,6 +32,7 @@ pub(crate) use endpoints::{Destination, EndpointId, Lane};
 pub(crate) use listeners::ConnectionRequest;
 pub(crate) use payload::Payload;
 pub(crate) use process::{EXIT_WAIT, Freeze, freeze_at_exit, load, quietly};
+pub(crate) use registrar::{Lookup, Registrar};
 pub(crate) use request::{Completion, Request};
 pub(crate) use requests::Exposed;
 pub(crate) use scheduler::preemptions;
@@ -93,6 +97,11 @@ impl fmt::Display for Status {
         let text = unsafe { CStr::from_ptr((ucx.api.ucs_status_string)(self.0)) };
         f.write_str(&text.to_string_lossy())
     }
+}
+
+/// Before 1.19, UCX can move the memory of only one GPU in a process.
+pub(crate) fn serves_one_gpu() -> bool {
+    load().is_ok_and(|ucx| (ucx.version.major, ucx.version.minor) < (1, 19))
 }
 
 /// Has the current runtime watch a worker's descriptor.

@@ -96,8 +96,8 @@ impl Requests {
     }
 
     pub(super) fn send_tag(&mut self, to: &OpenEndpoint, tag: u64, from: &Payload) -> Request {
-        self.post(to.id(), Kind::Send, Some(from.owner()), |api, params| {
-            let (start, count) = from.describe(params);
+        self.post(to.id(), Kind::Send, Some(from), |api, params| {
+            let (start, count) = from.describe(api, params);
             // SAFETY: the endpoint is open, and `post` keeps the payload's memory.
             (unsafe { (api.ucp_tag_send_nbx)(to.raw(), start, count, tag, params) }, 0)
         })
@@ -105,8 +105,8 @@ impl Requests {
 
     pub(super) fn recv_tag(&mut self, id: EndpointId, tag: u64, into: &Payload) -> Request {
         let worker = self.worker;
-        self.post(id, Kind::TagReceive, Some(into.owner()), |api, params| {
-            let (start, count) = into.describe(params);
+        self.post(id, Kind::TagReceive, Some(into), |api, params| {
+            let (start, count) = into.describe(api, params);
             let mut info = sys::ucp_tag_recv_info_t::default();
             params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_RECV_INFO;
             params.recv_info.tag_info = &mut info;
@@ -119,7 +119,7 @@ impl Requests {
 
     pub(super) fn send_stream(&mut self, to: &OpenEndpoint, from: &Region) -> Request {
         let (start, len) = (from.as_ptr().cast(), from.len());
-        self.post(to.id(), Kind::Send, Some(from), |api, params| {
+        self.post(to.id(), Kind::Send, Some(&from.clone().into()), |api, params| {
             // SAFETY: the endpoint is open, and `post` keeps the region.
             (unsafe { (api.ucp_stream_send_nbx)(to.raw(), start, len, params) }, 0)
         })
@@ -127,7 +127,7 @@ impl Requests {
 
     pub(super) fn recv_stream(&mut self, from: &OpenEndpoint, into: &Region) -> Request {
         let (start, room) = (into.as_ptr().cast(), into.len());
-        self.post(from.id(), Kind::StreamReceive, Some(into), |api, params| {
+        self.post(from.id(), Kind::StreamReceive, Some(&into.clone().into()), |api, params| {
             let mut len = 0;
             params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
             params.flags = sys::UCP_STREAM_RECV_FLAG_WAITALL;
@@ -177,11 +177,16 @@ impl Requests {
         let message =
             unsafe { (self.api.ucp_tag_probe_nb)(worker, tag, mask, 1, &mut Default::default()) };
         if !message.is_null() {
-            self.post(EndpointId::NONE, Kind::TagReceive, Some(&nowhere), |api, params| {
-                let start = nowhere.as_ptr().cast();
-                // SAFETY: a receive of no bytes touches no memory.
-                (unsafe { (api.ucp_tag_msg_recv_nbx)(worker, start, 0, message, params) }, 0)
-            });
+            self.post(
+                EndpointId::NONE,
+                Kind::TagReceive,
+                Some(&nowhere.clone().into()),
+                |api, params| {
+                    let start = nowhere.as_ptr().cast();
+                    // SAFETY: a receive of no bytes touches no memory.
+                    (unsafe { (api.ucp_tag_msg_recv_nbx)(worker, start, 0, message, params) }, 0)
+                },
+            );
         }
         !message.is_null()
     }
@@ -191,9 +196,10 @@ impl Requests {
         &mut self,
         id: EndpointId,
         kind: Kind,
-        region: Option<&Region>,
+        payload: Option<&Payload>,
         call: impl FnOnce(&sys::Api, &mut sys::ucp_request_param_t) -> (sys::ucs_status_ptr_t, usize),
     ) -> Request {
+        let region = payload.map(Payload::owner);
         let device = region.and_then(Region::device);
         let context = device.map(|device| device.enter());
         if device.is_some() && (!self.context.supports_cuda() || matches!(context, Some(Err(_)))) {
@@ -203,9 +209,16 @@ impl Requests {
         // When a request fails, UCX defers the end of a registration that it made itself, possibly
         // past the worker's destruction, and then uses the worker. It leaves ours alone.
         let on_device = region.filter(|region| device.is_some() && region.len() > 0);
-        let registration = match on_device.map(|region| self.context.map(region)).transpose() {
-            Ok(registration) => registration,
-            Err(status) => return Request::Done(Err(status)),
+        let registration = match (payload.and_then(Payload::registration), on_device) {
+            (Some(made), _) => {
+                assert!(made.is_of(&self.context), "a connection registers with its own worker");
+                Some(made.clone())
+            }
+            (None, Some(region)) => match self.context.map(region) {
+                Ok(registration) => Some(Arc::new(registration)),
+                Err(status) => return Request::Done(Err(status)),
+            },
+            (None, None) => None,
         };
         if let Some(registration) = &registration {
             params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_MEMH;
@@ -385,7 +398,7 @@ struct Pending {
     kind: Kind,
     endpoint: EndpointId,
     /// Declared before the memory, so that it is dropped first.
-    registration: Option<Registration>,
+    registration: Option<Arc<Registration>>,
     memory: Option<Keep>,
     /// Device memory, which a peer may copy by itself.
     exposed: bool,

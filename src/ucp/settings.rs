@@ -68,12 +68,12 @@ pub(crate) fn choose(
     }
     // Of two for one name, the later counts.
     for (name, value) in options.iter().rev() {
-        if !has(&settings, &[name]) {
+        if !has(&settings, name) {
             add(&mut settings, name, value, SetBy::Application, Scope::All);
         }
     }
     for (name, (value, file)) in config_files::read(super::load()?) {
-        if !has(&settings, &[name]) {
+        if !has(&settings, name) {
             let (name, value, file) = (name.clone(), value.clone(), Some(file.clone()));
             settings.push(Setting { name, value, set_by: SetBy::File, scope: Scope::All, file });
         }
@@ -81,15 +81,15 @@ pub(crate) fn choose(
 
     let step = format!("{}s", (dead_peer.as_secs() / 5).clamp(1, 32767));
     let mut tune = |name, value: &str, scope, unless: &[&str]| {
-        if !has(&settings, &[name]) && !has(&settings, unless) {
-            add(&mut settings, name, value, SetBy::Library, scope);
-        }
+        tune(&mut settings, name, value, scope, unless);
     };
     // An eager message in several fragments can never be cancelled if its sender dies.
     tune("RNDV_THRESH", "8192", Scope::All, &[]);
     // The cache takes device memory that it missed for host memory. We tell UCX when it is host.
     tune("MEMTYPE_CACHE", "n", Scope::All, &[]);
     tune("KEEPALIVE_INTERVAL", &step, Scope::Network, &[]);
+    // Otherwise each round checks on only 128 peers.
+    tune("KEEPALIVE_NUM_EPS", "inf", Scope::Network, &[]);
     if !detect_failure {
         // Otherwise a stale message can name an endpoint that has been freed.
         tune("PROTO_INDIRECT_ID", "y", Scope::Network, &[]);
@@ -115,6 +115,25 @@ pub(crate) fn choose(
     Ok(settings)
 }
 
+/// Adds a setting of this crate's, unless the user has chosen it, or one of its other names.
+pub(crate) fn tune(
+    settings: &mut Vec<Setting>,
+    name: &str,
+    value: &str,
+    scope: Scope,
+    unless: &[&str],
+) {
+    if users_choice(settings, &[&[name], unless].concat()).is_none() {
+        add(settings, name, value, SetBy::Library, scope);
+    }
+}
+
+/// Keeps network workers to `transports`, which the user's `TLS` allows.
+pub(crate) fn narrow_network(settings: &mut Vec<Setting>, transports: &[String]) {
+    settings.retain(|setting| setting.name != "TLS" || setting.scope != Scope::Network);
+    add(settings, "TLS", &transports.join(","), SetBy::Library, Scope::Network);
+}
+
 /// Returns false if the user's `TLS` rules shared memory out.
 pub(crate) fn add_shared_memory(settings: &mut Vec<Setting>, cuda: bool) -> bool {
     let (allowed, backings) = (Allowed::read(settings), backings(settings));
@@ -127,9 +146,7 @@ pub(crate) fn add_shared_memory(settings: &mut Vec<Setting>, cuda: bool) -> bool
     add(settings, "TLS", &transports.join(","), SetBy::Library, Scope::SharedMemory);
 
     let mut tune = |name: &str, value: &str, unless: &[&str]| {
-        if users_choice(settings, &[&[name], unless].concat()).is_none() {
-            add(settings, name, value, SetBy::Library, Scope::SharedMemory);
-        }
+        tune(settings, name, value, Scope::SharedMemory, unless);
     };
     // Without this, failure detection rules shared memory out.
     for backing in backings {
@@ -205,8 +222,8 @@ fn add(settings: &mut Vec<Setting>, name: &str, value: &str, set_by: SetBy, scop
     settings.push(Setting { name: name.into(), value: value.into(), set_by, scope, file: None });
 }
 
-fn has(settings: &[Setting], names: &[&str]) -> bool {
-    settings.iter().any(|setting| names.contains(&setting.name.as_str()))
+fn has(settings: &[Setting], name: &str) -> bool {
+    settings.iter().any(|setting| setting.name == name)
 }
 
 /// The user's `TLS`.

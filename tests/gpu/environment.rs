@@ -188,7 +188,7 @@ fn memory_from_before_ucx_loaded_is_recognised_with_the_type_cache_on() {
         }
         endpoint.close().await.unwrap();
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let (context, peer) = (link.context(), early.env("UCX_MEMTYPE_CACHE", "y").spawn(link));
             let side = Side { endpoint: peer.accept(&context).await, context, link, peer };

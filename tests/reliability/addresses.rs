@@ -79,7 +79,7 @@ fn a_host_name_works_on_both_sides() {
         parent.tell(listener.local_addr().port());
         serve_echoes(listener).await
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let server = server.spawn(link);
             let address = ("localhost", server.hear::<u16>().await);

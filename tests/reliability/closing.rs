@@ -22,7 +22,7 @@ fn all_that_precedes_a_close_arrives_though_the_sender_exits_at_once() {
         endpoint.close().await.unwrap();
         process::exit(0);
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         for _ in 0..count(2, 200) {
             run(async {
                 let sender = sender.spawn(link);
@@ -60,7 +60,7 @@ fn receive_after_exit(close: bool, end: ErrorKind) {
         }
         process::exit(0);
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let sender = sender.spawn(link);
             let endpoint = sender.accept(&link.context()).await;
@@ -82,7 +82,7 @@ fn receive_after_exit(close: bool, end: ErrorKind) {
 fn closing_on_a_stopped_peer_times_out() {
     const LIMIT: Duration = Duration::from_secs(1);
     let server = echo_server();
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let context = link.builder().close_timeout(LIMIT).build().unwrap();
             let (server, endpoint) = connect_to_new(&server, link, &context).await;
@@ -103,7 +103,7 @@ fn closing_on_a_stopped_peer_times_out() {
 #[test]
 fn dropping_a_connection_to_a_stopped_peer_does_not_block() {
     let server = echo_server();
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let context = link.builder().close_timeout(Duration::from_secs(600)).build().unwrap();
             let (stopped, endpoint) = connect_to_new(&server, link, &context).await;

@@ -7,10 +7,10 @@ use std::{env, future, io};
 
 use socket2::{Domain, Socket, Type};
 use tracing::Level;
-use ucx_comm::{Context, Endpoint, Error, Listener, Message};
+use ucx_comm::{Context, Endpoint, Error, Listener, Message, Transport};
 
 pub use crate::support::count;
-use crate::support::{Link, MIB, Peer, Role, assert_pattern, pattern};
+use crate::support::{Link, MIB, Packets, Peer, Role, assert_pattern, pattern};
 
 /// Many chunks, and large enough that the allocator gives its pages back when it is freed.
 pub const LARGE: usize = 64 * MIB;
@@ -55,6 +55,7 @@ pub async fn connect_to_new(
 ) -> (Peer, Endpoint) {
     let server = server.spawn((link, ANY_PORT));
     let endpoint = context.connect(server.hear::<SocketAddr>().await).await.unwrap();
+    assert!(link != Link::Rdma || endpoint.transports().host() == Transport::Rdma);
     (server, endpoint)
 }
 
@@ -76,7 +77,11 @@ pub async fn echo(endpoint: Endpoint) -> Error {
 
 /// Asserts that a small and a bulk frame come back intact from a peer that is in [`echo`].
 pub async fn assert_echoes(endpoint: &Endpoint) {
+    let packets = Packets::from_now();
     round_trip(endpoint, 7, &[8, MIB]).await.unwrap();
+    if endpoint.transports().host() == Transport::Rdma {
+        packets.assert_carried(2 * MIB as u64);
+    }
 }
 
 /// Has a message echoed. A wrong echo is a panic, and a failed connection an error.

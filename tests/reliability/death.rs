@@ -64,7 +64,7 @@ fn kill_while(activity: Activity, rendezvous_threshold: Option<&str>) {
         victim = victim.env("UCX_RNDV_THRESH", threshold);
     }
 
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let context = link.context();
             let (_bystander, healthy) = connect_to_new(&bystander, link, &context).await;
@@ -122,7 +122,7 @@ fn kill_while(activity: Activity, rendezvous_threshold: Option<&str>) {
 fn killing_a_peer_in_its_handshakes_fails_them_at_once() {
     let server = echo_server();
     let mut rng = Rng::with_seed(1);
-    for link in Link::ALL {
+    for link in Link::all() {
         Runner::new().deadline(deadline()).run(async {
             let context = link.context();
             for _ in 0..count(8, 200) {
@@ -152,7 +152,7 @@ fn killing_a_peer_in_its_handshakes_fails_them_at_once() {
 #[test]
 fn a_buffer_on_its_way_to_two_peers_survives_the_death_of_one() {
     let server = echo_server();
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let context = link.context();
             let (victim, lost) = connect_to_new(&server, link, &context).await;
@@ -186,7 +186,7 @@ fn a_program_that_a_peer_started_neither_hides_its_death_nor_keeps_its_port() {
         pending::<()>().await;
         cat.wait().unwrap();
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let (context, (_reserved, address)) = (link.context(), reserve_port());
             let victim = victim.spawn((link, address));
@@ -219,13 +219,13 @@ fn a_stopped_peer_is_not_dead() {
         server.resume();
         assert_echoes(&endpoint).await;
     };
-    run(join_all(Link::ALL.map(outlast)));
+    run(join_all(Link::all().into_iter().map(outlast)));
 }
 
 #[test]
 fn a_peer_restarts_on_its_port_while_tasks_share_the_connection() {
     let server = echo_server();
-    for link in Link::ALL {
+    for link in Link::all() {
         let runner = Runner::new().flavor(Flavor::MultiThread);
         runner.deadline(Duration::from_secs(count(60, 600))).run(async {
             let context = link.context();

@@ -47,7 +47,7 @@ fn every_operation_finishes_in_a_task_that_has_spent_its_budget() {
             std::thread::spawn(move || flavor.block_on(task)).join().unwrap();
         }
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let server = server.spawn((link, ANY_PORT));
             subject.spawn((link, server.hear().await)).join().await;

@@ -45,7 +45,7 @@ fn runtime() -> Runtime {
 fn with_server(subject: fn(Link, SocketAddr)) {
     let server = echo_server();
     let subject = Role::on(Flavor::NoRuntime, async |_, (link, address)| subject(link, address));
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let server = server.spawn((link, ANY_PORT));
             subject.spawn((link, server.hear().await)).join().await;

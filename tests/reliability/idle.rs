@@ -20,7 +20,8 @@ fn a_fresh_listener_sleeps() {
             () = assert_asleep() => {}
         }
     });
-    runner().run(join_all(Link::ALL.map(async |link| subject.spawn(link).join().await)));
+    runner()
+        .run(join_all(Link::all().into_iter().map(async |link| subject.spawn(link).join().await)));
 }
 
 #[test]
@@ -84,7 +85,7 @@ fn watch_client(state: Server, client: impl AsyncFnOnce(&Control, &Endpoint)) {
         parent.hear::<()>().await;
         client(&parent, &endpoint).await;
     });
-    runner().run(join_all(Link::ALL.map(async |link| {
+    runner().run(join_all(Link::all().into_iter().map(async |link| {
         let server = server.spawn((link, ANY_PORT));
         let client = client.spawn((link, server.hear().await));
         client.hear::<()>().await;

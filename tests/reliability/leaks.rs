@@ -60,7 +60,7 @@ fn connections_that_end_with_unread_data_leave_nothing_behind() {
         }
         parent.meet().await;
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         long().run(async {
             let server = server.spawn(link);
             let address: SocketAddr = server.hear().await;
@@ -94,7 +94,7 @@ const FEW_DESCRIPTORS: [&str; 2] = ["prlimit", "--nofile=256"];
 #[test]
 fn descriptors_and_segments_come_back_after_each_connection() {
     let server = echo_server().under(FEW_DESCRIPTORS);
-    for link in Link::ALL {
+    for link in Link::all() {
         long().run(async {
             let server = server.spawn((link, ANY_PORT));
             let address: SocketAddr = server.hear().await;
@@ -140,7 +140,7 @@ fn a_client_that_runs_out_of_descriptors_is_told_so_and_recovers() {
         eventually(|| descriptors(std::process::id()) < base + 16).await;
         assert_echoes(&context.connect(address).await.unwrap()).await;
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let server = server.spawn((link, ANY_PORT));
             client.under(FEW_DESCRIPTORS).spawn((link, server.hear().await)).join().await;
@@ -151,7 +151,7 @@ fn a_client_that_runs_out_of_descriptors_is_told_so_and_recovers() {
 #[test]
 fn a_server_that_runs_out_of_descriptors_recovers() {
     let server = echo_server().under(FEW_DESCRIPTORS);
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let server = server.spawn((link, ANY_PORT));
             let address: SocketAddr = server.hear().await;

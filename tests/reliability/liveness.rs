@@ -166,7 +166,7 @@ async fn send_first(endpoint: &Endpoint, peer: &Control) {
 #[test]
 fn two_hundred_clients_connect_at_once_past_a_silent_one() {
     let server = echo_server();
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let server = server.spawn((link, ANY_PORT));
             let address: SocketAddr = server.hear().await;
@@ -184,7 +184,7 @@ fn two_hundred_clients_connect_at_once_past_a_silent_one() {
 
 #[test]
 fn connections_within_one_process_do_not_cross() {
-    for link in Link::ALL {
+    for link in Link::all() {
         Runner::new().flavor(Flavor::MultiThread).run(async {
             let context = link.context();
             let listener = context.listen(ANY_PORT).await.unwrap();

@@ -1,7 +1,7 @@
 //! What goes wrong around a transport, and what must happen then. See `docs/reliability.md`.
 //!
 //! Ignored tests are grouped by a word in their path: `soak` takes minutes, `gpu` needs a GPU,
-//! `netns` and `root` need root, `versions` needs two more UCX releases, and `consumer` needs
+//! `rdma` an RDMA device, `netns` and `root` need root, `versions` needs two more UCX releases, and `consumer` needs
 //! `tests/consumer` built.
 
 #[path = "../support/mod.rs"]
@@ -27,6 +27,7 @@ mod listeners;
 mod liveness;
 mod netns;
 mod privileges;
+mod rdma;
 mod revocation;
 mod root;
 mod settings;

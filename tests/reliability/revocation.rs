@@ -142,7 +142,7 @@ fn ucx_needs_no_registration_cache_to_cut_a_transfer_short() {
         assert_eq!(receive.await.unwrap_err().kind(), ErrorKind::ConnectionLost);
     });
     let subject = subject.env("UCX_RCACHE_ENABLE", "n").env("UCX_TLS", "^cma");
-    for link in Link::ALL {
+    for link in Link::all() {
         Runner::new().deadline(deadline()).run(async { subject.spawn(link).join().await });
     }
 }

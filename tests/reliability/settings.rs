@@ -87,7 +87,7 @@ fn settings_that_shape_the_wire_but_need_no_agreement_work_from_either_side() {
         ("UCX_TCP_TX_SEG_SIZE", "8k"),
         ("UCX_TCP_PUT_ENABLE", "n"),
     ] {
-        for link in Link::ALL {
+        for link in Link::all() {
             run(async {
                 let pairs =
                     [(&server.env(name, value), &client), (&server, &client.env(name, value))];

@@ -181,7 +181,7 @@ fn survive(flavor: Flavor, subject: impl AsyncFnOnce(Link, SocketAddr)) {
         print_warnings();
         subject(link, address).await;
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         Runner::new().deadline(deadline()).run(async {
             let server = server.spawn((link, ANY_PORT));
             let address = server.hear().await;

@@ -58,7 +58,7 @@ fn different_releases_work_together_or_fail_quickly_and_say_why() {
         Some(name) => role.env("LIBUCX_DIR", env::var_os(name).expect(name)),
         None => role.clone(),
     };
-    for link in Link::ALL {
+    for link in Link::all() {
         for listens in releases {
             run(async {
                 let server = on(&server, listens).spawn((link, ANY_PORT));

@@ -44,6 +44,7 @@ mod pair;
 mod pattern;
 mod process;
 mod quick_start;
+mod rdma;
 mod runner;
 
 pub use checks::{assert_error, assert_usable};
@@ -53,6 +54,7 @@ pub use pair::{Here, Pair, Side, There, pair};
 pub use pattern::{assert_pattern, fill, pattern};
 pub use process::{Peer, Role};
 pub use quick_start::QUICK_START;
+pub use rdma::{Packets, Rdma};
 pub use runner::{Flavor, Runner, assert_pending, count, eventually, run, within};
 
 pub const KIB: usize = 1 << 10;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ucx_comm::{Context, ContextBuilder, Endpoint};
 
-use super::{Control, Flavor, Link, Peer, Role, Runner};
+use super::{Control, Flavor, Link, Packets, Peer, Role, Runner};
 
 /// Runs `here` in the test's process and `there` in a child, connected by each [`Link`] in turn.
 #[track_caller]
@@ -43,7 +43,7 @@ type Configure = fn(ContextBuilder) -> ContextBuilder;
 impl Pair {
     pub fn new() -> Self {
         Self {
-            links: Link::ALL.into(),
+            links: Link::all(),
             runner: Runner::new(),
             flavor: Flavor::CurrentThread,
             here: |builder| builder,
@@ -98,7 +98,7 @@ impl Pair {
         for link in self.links {
             eprintln!("over {link:?}");
             self.runner.run(async {
-                let peer = role.spawn(link);
+                let (peer, packets) = (role.spawn(link), Packets::from_now());
                 let context = (self.here)(link.builder()).build().unwrap();
                 let endpoint = peer.accept(&context).await;
                 assert_eq!(endpoint.transports().host(), link.transport());
@@ -108,6 +108,9 @@ impl Pair {
                     side.peer.meet().await;
                 }
                 side.peer.status().await;
+                if link == Link::Rdma {
+                    packets.assert_carried(side.endpoint.stats().received.host_bytes);
+                }
             });
         }
     }

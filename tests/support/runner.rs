@@ -22,6 +22,11 @@ pub fn count<T>(quick: T, full: T) -> T {
     if env::var_os("TEST_FULL_COUNTS").is_some() { full } else { quick }
 }
 
+/// A deadline that only catches hangs, made longer for an emulated machine.
+fn patiently(deadline: Duration) -> Duration {
+    if env::var_os("TEST_EMULATED").is_some() { 5 * deadline } else { deadline }
+}
+
 /// How to run a test's body.
 #[derive(Clone, Copy, Debug)]
 pub struct Runner {
@@ -46,7 +51,7 @@ impl Runner {
     pub fn run<T>(self, body: impl Future<Output = T>) -> T {
         assert!(!is_child(), "declare every role before the test's first `run`");
         let (report, failures) = FAILURES.with(Clone::clone);
-        let _watchdog = watchdog(self.deadline, report);
+        let _watchdog = watchdog(patiently(self.deadline), report);
         let output = self.flavor.block_on(async {
             tokio::select! {
                 biased;
@@ -131,7 +136,7 @@ pub fn assert_pending<T>(future: impl Future<Output = T>) -> impl Future<Output 
 /// Waits for a state that nothing announces, such as a counter's value.
 #[track_caller]
 pub fn eventually(mut condition: impl FnMut() -> bool) -> impl Future<Output = ()> {
-    within(Duration::from_secs(20), async move {
+    within(patiently(Duration::from_secs(20)), async move {
         while !condition() {
             sleep(Duration::from_millis(2)).await;
         }

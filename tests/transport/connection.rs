@@ -26,7 +26,12 @@ fn both_ends_name_the_transport() {
         assert_eq!(transports.host(), link.transport());
         assert!(transports.to_string().contains(&link.transport().to_string()));
         let uses_tcp = transports.lanes().iter().any(|lane| lane == "tcp/lo");
-        assert_eq!(uses_tcp, *link == Link::Tcp, "{:?}", transports.lanes());
+        // On RDMA, UCX may keep a TCP lane to check on the peer.
+        assert!(
+            uses_tcp == (*link == Link::Tcp) || *link == Link::Rdma,
+            "{:?}",
+            transports.lanes()
+        );
     }
     pair(async |here| check(here), async |there| check(there));
 }
@@ -86,7 +91,7 @@ fn a_listener_is_a_stream_of_endpoints() {
 
 #[test]
 fn a_context_can_connect_to_itself() {
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let context = link.context();
             let listener = context.listen(LOOPBACK).await.unwrap();
@@ -203,7 +208,7 @@ fn wait_idle_lets_a_close_in_the_background_finish_before_the_process_exits() {
         context.wait_idle().await;
         std::process::exit(0);
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let peer = client.spawn(link);
             let endpoint = peer.accept(&link.context()).await;

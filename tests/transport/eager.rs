@@ -121,7 +121,7 @@ fn they_can_be_received_after_their_sender_has_closed_and_exited() {
         }
         endpoint.close().await.unwrap();
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         run(async {
             let peer = sender.spawn(link);
             let endpoint = peer.accept(&link.context()).await;

@@ -90,7 +90,7 @@ fn calls_fail_once_the_drivers_runtime_has_gone() {
         let _endpoint = parent.connect(&link.context()).await;
         parent.meet().await;
     });
-    for link in Link::ALL {
+    for link in Link::all() {
         let (_peer, endpoint) = run(async {
             let peer = idle.spawn(link);
             let endpoint = peer.accept(&link.context()).await;
@@ -152,7 +152,7 @@ fn calls_under_way_at_both_ends_fail_with_shutdown_when_the_runtime_is_dropped()
         ]
     }
 
-    for link in Link::ALL {
+    for link in Link::all() {
         Runner::new().flavor(Flavor::NoRuntime).run(async {
             for round in 0..count(30, 600) {
                 let mut builder = tokio::runtime::Builder::new_multi_thread();

@@ -454,6 +454,44 @@ impl Default for ucp_dt_iov {
 }
 pub type ucp_dt_iov_t = ucp_dt_iov;
 #[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct ucp_generic_dt_ops {
+    pub start_pack: ::std::option::Option<
+        unsafe extern "C" fn(
+            context: *mut ::std::os::raw::c_void,
+            buffer: *const ::std::os::raw::c_void,
+            count: usize,
+        ) -> *mut ::std::os::raw::c_void,
+    >,
+    pub start_unpack: ::std::option::Option<
+        unsafe extern "C" fn(
+            context: *mut ::std::os::raw::c_void,
+            buffer: *mut ::std::os::raw::c_void,
+            count: usize,
+        ) -> *mut ::std::os::raw::c_void,
+    >,
+    pub packed_size:
+        ::std::option::Option<unsafe extern "C" fn(state: *mut ::std::os::raw::c_void) -> usize>,
+    pub pack: ::std::option::Option<
+        unsafe extern "C" fn(
+            state: *mut ::std::os::raw::c_void,
+            offset: usize,
+            dest: *mut ::std::os::raw::c_void,
+            max_length: usize,
+        ) -> usize,
+    >,
+    pub unpack: ::std::option::Option<
+        unsafe extern "C" fn(
+            state: *mut ::std::os::raw::c_void,
+            offset: usize,
+            src: *const ::std::os::raw::c_void,
+            length: usize,
+        ) -> ucs_status_t,
+    >,
+    pub finish: ::std::option::Option<unsafe extern "C" fn(state: *mut ::std::os::raw::c_void)>,
+}
+pub type ucp_generic_dt_ops_t = ucp_generic_dt_ops;
+#[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct ucp_params {
     pub field_mask: u64,
@@ -890,6 +928,11 @@ pub struct Api {
     pub ucp_request_cancel:
         unsafe extern "C" fn(worker: ucp_worker_h, request: *mut ::std::os::raw::c_void),
     pub ucp_request_free: unsafe extern "C" fn(request: *mut ::std::os::raw::c_void),
+    pub ucp_dt_create_generic: unsafe extern "C" fn(
+        ops: *const ucp_generic_dt_ops_t,
+        context: *mut ::std::os::raw::c_void,
+        datatype_p: *mut ucp_datatype_t,
+    ) -> ucs_status_t,
     pub ucp_ep_query: unsafe extern "C" fn(ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t,
     pub ucs_async_remove_handler: unsafe extern "C" fn(
         id: ::std::os::raw::c_int,
@@ -968,6 +1011,8 @@ impl Api {
         let ucp_request_cancel =
             unsafe { __library.get(b"ucp_request_cancel\0") }.map(|sym| *sym)?;
         let ucp_request_free = unsafe { __library.get(b"ucp_request_free\0") }.map(|sym| *sym)?;
+        let ucp_dt_create_generic =
+            unsafe { __library.get(b"ucp_dt_create_generic\0") }.map(|sym| *sym)?;
         let ucp_ep_query = unsafe { __library.get(b"ucp_ep_query\0") }.map(|sym| *sym)?;
         let ucs_async_remove_handler =
             unsafe { __library.get(b"ucs_async_remove_handler\0") }.map(|sym| *sym)?;
@@ -1015,6 +1060,7 @@ impl Api {
             ucp_tag_msg_recv_nbx,
             ucp_request_cancel,
             ucp_request_free,
+            ucp_dt_create_generic,
             ucp_ep_query,
             ucs_async_remove_handler,
             ucs_async_modify_handler,
@@ -1268,6 +1314,14 @@ impl Api {
     }
     pub unsafe fn ucp_request_free(&self, request: *mut ::std::os::raw::c_void) {
         unsafe { (self.ucp_request_free)(request) }
+    }
+    pub unsafe fn ucp_dt_create_generic(
+        &self,
+        ops: *const ucp_generic_dt_ops_t,
+        context: *mut ::std::os::raw::c_void,
+        datatype_p: *mut ucp_datatype_t,
+    ) -> ucs_status_t {
+        unsafe { (self.ucp_dt_create_generic)(ops, context, datatype_p) }
     }
     pub unsafe fn ucp_ep_query(&self, ep: ucp_ep_h, attr: *mut ucp_ep_attr_t) -> ucs_status_t {
         unsafe { (self.ucp_ep_query)(ep, attr) }

@@ -66,7 +66,8 @@ pub struct Args {
     /// Run only the client
     #[arg(long, help_heading = CONNECTION)]
     pub client_only: bool,
-    /// The server's host [default: 127.0.0.1, or this host's default address for one side alone]
+    /// The server's host [default: 127.0.0.1, or the RDMA device's address if only that is allowed, or
+    /// this host's default address for one side alone]
     #[arg(short, long, value_name = "HOST", help_heading = CONNECTION)]
     pub server_address: Option<String>,
     /// The server's port [default: any free port]

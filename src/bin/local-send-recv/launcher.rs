@@ -154,7 +154,7 @@ fn server_host(args: &Args) -> Result<String> {
         None if args.server_only || args.client_only => {
             Ok(ucx_comm::default_ip().context("give --server-address")?.to_string())
         }
-        None => Ok("127.0.0.1".into()),
+        None => Ok(tools::own_address()?.to_string()),
     }
 }
 

@@ -1,7 +1,7 @@
 //! From findings to problems, each with its remedy.
 
+use std::env;
 use std::fmt::Display;
-use std::{env, fs};
 
 use serde::Serialize;
 use ucx_comm::Transport;
@@ -109,16 +109,8 @@ pub fn of_device(test: &SelfTest) -> Option<Problem> {
 }
 
 pub fn of_infiniband(ucx: &Ucx) -> Option<Problem> {
-    let adapter = fs::read_dir("/sys/class/infiniband").ok()?.next()?.ok()?.file_name();
-    let is_rdma =
-        |name: &String| ["rc", "dc", "ud", "srd"].iter().any(|kind| name.starts_with(kind));
-    (!ucx.inventory.transports.iter().any(is_rdma)).then(|| {
-        Problem::new(
-            format!("UCX cannot use {}, so other hosts are reached by TCP", adapter.display()),
-            "set LIBUCX_DIR to a UCX built with verbs, which the pip wheel is not",
-        )
-        .suspecting(&["UCX_TLS", "UCX_NET_DEVICES"])
-    })
+    let (problem, remedy) = ucx_comm::tools::rdma_obstacle(&ucx.inventory.transports)?;
+    Some(Problem::new(problem, remedy).suspecting(&["UCX_TLS", "UCX_NET_DEVICES"]))
 }
 
 pub fn of_segment_sizes(ucx: &Ucx) -> Option<Problem> {

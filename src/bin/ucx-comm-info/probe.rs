@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
-use ucx_comm::tools::{Children, Installation, Inventory, Parent, Pattern};
+use ucx_comm::tools::{Children, Installation, Inventory, Parent, Pattern, own_address};
 use ucx_comm::{Context, Endpoint, ErrorKind, Frame, Tag, Transport};
 
 /// Longer than `connect_timeout`, whose error says more.
@@ -76,7 +76,7 @@ pub async fn survey() -> Result<Ucx> {
 /// Sends host or device data to another process and back.
 pub async fn self_test(device: bool) -> Result<Route> {
     let mut children = Children::default();
-    let task = Task::Echo((Ipv4Addr::LOCALHOST, 0).into());
+    let task = Task::Echo((own_address()?, 0).into());
     let address = ask(&mut children, "the server", task, |_| {}).await?;
     ask(&mut children, "the client", Task::Send { address, device }, |_| {}).await
 }

@@ -26,9 +26,12 @@ use crate::progress::Endpoint;
 use crate::protocol::hello::{self, Hello};
 use crate::same_host::Borrower;
 use crate::transfer::plan::Capabilities;
-use crate::transfer::{Route, Transports};
+use crate::transfer::{Rdma, Route, Transport, Transports};
 use crate::ucp::{self, Lane, UcxSocket};
 use crate::{Error, Result, error};
+
+/// The hello's property that says whether RDMA reaches a side's GPU memory.
+const GPU_DIRECT: &str = "gpu_direct";
 
 /// An endpoint that has just been opened, and what goes with it.
 pub(super) struct Start {
@@ -60,7 +63,10 @@ pub(super) async fn establish(resources: Arc<Resources>, start: Start) -> Result
     let id = next_connection_id()?;
     let handshake = Handshake { resources, control, worker, diagnosis, deadline, id, busy };
     let connection = handshake.run(socket, reservation).await?;
-    let Route { peer_addr: peer, transports, .. } = connection.route();
+    let Route { peer_addr: peer, transports, rdma, .. } = connection.route();
+    if let Some(rdma) = rdma {
+        rdma.register_lasting().await;
+    }
     tracing::debug!(%peer, %transports, "connected");
     Ok(connection)
 }
@@ -172,7 +178,7 @@ impl Handshake {
         let (ours, theirs) = (hello::rust_tag(self.id), greeted.tag);
         // If it has left, what it sent is still to be read.
         let lanes = self.control.lanes();
-        let route = self.route(&greeted, lanes.as_ref().unwrap_or(&greeted.lanes), true);
+        let route = self.route(&greeted, lanes.as_ref().unwrap_or(&greeted.lanes), None);
         let session = python::Session::new(greeted.peer_addr, ours);
         let link = Link::new(self.resources.clone(), &self.control, route, session);
         let socket = greeted.socket;
@@ -196,7 +202,7 @@ impl Handshake {
         {
             return Err(stream.refuse(error).await);
         }
-        let mut route = self.route(&greeted, &lanes, peer.cuda);
+        let mut route = self.route(&greeted, &lanes, Some(&peer));
         (route.their_id, route.ledger) = (greeted.tag as u32, ledger);
         route.link.version = peer.newest_version.min(hello::NEWEST_VERSION);
         route.link.direct = remote.is_some();
@@ -221,6 +227,9 @@ impl Handshake {
         let (version, workers) = (ucp::load()?.version, self.resources.local_workers());
         let mut properties = agreement::properties(self.resources.settings());
         properties.extend(workers.into_iter().flat_map(|workers| workers.host().properties()));
+        if self.worker.registrar().is_some() {
+            properties.insert(GPU_DIRECT.into(), self.resources.has_gpu_direct().into());
+        }
         Ok(Hello {
             oldest_version: hello::OLDEST_VERSION,
             newest_version: hello::NEWEST_VERSION,
@@ -246,11 +255,21 @@ impl Handshake {
         agreed
     }
 
-    /// The route through `lanes`, with nothing on it that needs a Rust peer.
-    fn route(&self, greeted: &Greeted, lanes: &[Lane], their_cuda: bool) -> Route {
-        let transports = Transports::new(lanes, self.resources.has_cuda(), their_cuda);
+    /// The route through `lanes`, with nothing on it that needs a Rust peer. A peer that has not said
+    /// whether it has CUDA or GPUDirect is taken to have them.
+    fn route(&self, greeted: &Greeted, lanes: &[Lane], peer: Option<&Hello>) -> Route {
+        let (resources, their_cuda) = (&self.resources, peer.is_none_or(|peer| peer.cuda));
+        let detects_failure = resources.config().detect_failure;
+        let transports = Transports::new(lanes, detects_failure, resources.has_cuda(), their_cuda);
+        let gpu_direct = || {
+            peer.is_none_or(|peer| peer.properties.get(GPU_DIRECT) != Some(&0))
+                && resources.has_gpu_direct()
+        };
         let (transport, reaches_device) =
-            (transports.host(), transports.reaches_device(their_cuda));
+            (transports.host(), their_cuda && transports.reaches_device(gpu_direct));
+        let rdma = self.worker.registrar().filter(|_| transport == Transport::Rdma).map(|own| {
+            Rdma::new(own.clone(), resources.runtime().clone(), transports.is_revocable())
+        });
         Route {
             local_addr: greeted.local_addr,
             peer_addr: greeted.peer_addr,
@@ -260,6 +279,7 @@ impl Handshake {
             their_id: 0,
             peer_process: None,
             ledger: None,
+            rdma,
             staging: self.resources.staging().clone(),
         }
     }

@@ -37,7 +37,7 @@ pub(crate) async fn bind(resources: &Resources, address: SocketAddr) -> Result<L
     })?;
     // The obstacles are to TCP, which the RDMA connection manager may make needless.
     if let Some(obstacle) =
-        interfaces.obstacle(address.ip()).filter(|_| devices::rdma_ports().is_empty())
+        interfaces.obstacle(address.ip()).filter(|_| worker.registrar().is_none())
     {
         tracing::warn!("clients of {} may fail to connect: {obstacle}", listener.address());
     }

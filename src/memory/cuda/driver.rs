@@ -119,6 +119,11 @@ impl Device {
         Ok(slot.get_or_init(|| gpu))
     }
 
+    /// Whether it is the one that [`bind_thread`] makes current.
+    pub(crate) fn is_first(self) -> bool {
+        self.gpu().is_ok_and(|gpu| FIRST.get().is_some_and(|first| std::ptr::eq(*first, gpu)))
+    }
+
     /// Makes the GPU's context current until the guard is dropped.
     pub(crate) fn enter(self) -> Result<Entered> {
         Entered::push(self.gpu()?.context)

@@ -108,7 +108,7 @@ fn a_mid_size_message_does_not_wait_for_its_receiver() {
         (TCP, 32 * KIB, !AWAITED, Eager::No),
         (TCP, 32 * KIB + 1, AWAITED, Eager::InRecord),
         (TCP, MIB, !AWAITED, Eager::No),
-        (RDMA, 64 * KIB, !AWAITED, Eager::No),
+        (RDMA, 64 * KIB, !AWAITED, Eager::InRecord),
         (Capabilities { version: 2, ..LOCAL }, 64 * KIB, !AWAITED, Eager::No),
     ] {
         assert_eq!(eager(&link, len, |_| awaited), expected, "{len} B on {link:?}");

@@ -33,6 +33,16 @@ mod soak {
     }
 }
 
+mod rdma {
+    #[test]
+    #[ignore = "needs RDMA"]
+    fn soak_for_a_short_while() {
+        let packets = crate::support::Packets::from_now();
+        super::Chaos { kills: 6, messages: 1_000, spares: 0, device: false, minutes: 5 }.run();
+        packets.assert_carried(super::MIB as u64);
+    }
+}
+
 #[cfg(feature = "cuda")]
 mod gpu {
     #[test]
@@ -55,11 +65,14 @@ struct Chaos {
 
 const ANCHORS: usize = 2;
 const NODES: usize = 5;
-/// The last node does without shared memory.
-const LINKS: [Link; NODES] =
-    [Link::SharedMemory, Link::SharedMemory, Link::SharedMemory, Link::SharedMemory, Link::Tcp];
 /// Anything that takes longer has hung.
 const PATIENCE: Duration = Duration::from_secs(60);
+
+/// The last node does without shared memory, and on RDMA all do.
+fn link_of(slot: usize) -> Link {
+    let all = Link::all();
+    if slot + 1 < NODES { all[0] } else { all[all.len() - 1] }
+}
 
 impl Chaos {
     fn run(self) {
@@ -197,7 +210,7 @@ impl Cluster {
         let spares = if slot < ANCHORS { 0 } else { self.chaos.spares };
         while self.starting[slot].len() <= spares {
             let setup =
-                Setup { link: LINKS[slot], seed: self.rng.u64(..), device: self.chaos.device };
+                Setup { link: link_of(slot), seed: self.rng.u64(..), device: self.chaos.device };
             self.starting[slot].push_back(self.roles[slot % 2].spawn(setup));
         }
         let peer = self.starting[slot].pop_front().unwrap();

@@ -23,6 +23,7 @@ const FUNCTIONS: &[&str] = &[
     "ucp_tag_probe_nb",
     "ucp_request_(cancel|free)",
     "ucp_mem_(map|unmap)",
+    "ucp_dt_create_generic",
     "ucs_(status_string|async_(modify|remove)_handler|debug_disable_signal|log_push_handler)",
 ];
 

@@ -1,0 +1,54 @@
+//! What the binaries need to know of this host's RDMA devices.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::connection::Interfaces;
+use crate::ucp::rdma::{GETTING_VERBS, Host, LockedMemory};
+use crate::ucp::settings;
+
+/// An address at which this host's processes can reach each other: loopback, unless UCX's settings leave
+/// only RDMA, which has no device there.
+pub fn own_address() -> Result<IpAddr> {
+    let (host, loopback) = (Host::this(), Ipv4Addr::LOCALHOST.into());
+    let mut ports = host.ports();
+    if ports.is_empty() {
+        return Ok(loopback);
+    }
+    let settings = settings::choose(&[], Duration::ZERO, true)?;
+    let interfaces = Interfaces::list(&settings)?;
+    ports.retain(|port| interfaces.allows(port));
+    if ports.is_empty() || settings::allows_tcp(&settings) && interfaces.allows("lo") {
+        return Ok(loopback);
+    }
+    let mut names = ports.iter().flat_map(|port| host.interfaces(port));
+    names.find_map(|name| interfaces.address_of(&name)).with_context(|| {
+        let ports = ports.join(", ");
+        format!("the RDMA ports {ports} have no IP address; give them one, or allow `tcp` on `lo`")
+    })
+}
+
+/// What keeps RDMA from this host's devices, and its remedy. `transports` are those that UCX has found.
+pub fn rdma_obstacle(transports: &[String]) -> Option<(String, &'static str)> {
+    let host = Host::this();
+    let adapter = host.adapters().next()?;
+    let by_tcp = "so other hosts are reached by TCP";
+    if !host.adapters().any(|adapter| host.can_open(&adapter)) {
+        let problem = format!("{adapter} has no device file that can be opened, {by_tcp}");
+        return Some((problem, "load `ib_uverbs`, and give a container /dev/infiniband"));
+    }
+    let Some(port) = host.ports().into_iter().next() else {
+        return Some((format!("{adapter} has no active port, {by_tcp}"), "see `rdma link`"));
+    };
+    let resources = transports.iter().filter_map(|resource| resource.split_once('/'));
+    let found = resources.filter(|(transport, _)| crate::ucp::rdma::is_transport(transport));
+    match std::collections::BTreeSet::from_iter(found.map(|(_, port)| port)).len() {
+        0 => Some((format!("UCX cannot use {port}, {by_tcp}"), GETTING_VERBS)),
+        ports => {
+            let shortage = LockedMemory::shortage_for(ports)?;
+            Some((format!("{shortage}, {by_tcp}"), LockedMemory::REMEDY))
+        }
+    }
+}
