@@ -59,8 +59,9 @@ impl NetworkWorkers {
         adapters.as_ref().map(Adapters::fallback).transpose()?;
         // Between hosts NVLink takes memory of a kind that we never allocate, so that lane would only
         // keep device data from being staged.
-        if resources.iter().any(|resource| resource.starts_with("cuda_ipc/")) {
-            settings::tune(settings, "CUDA_IPC_ENABLE_MNNVL", "n", Scope::Network, &[]);
+        let (name, value) = ("CUDA_IPC_ENABLE_MNNVL", "n");
+        if trial.supports_cuda() && trial.takes_option(name, value) {
+            settings::tune(settings, name, value, Scope::Network, &[]);
         }
         let version = ucp::load()?.version;
         let client_id = ClientId {
@@ -156,11 +157,11 @@ impl NetworkWorkers {
         let need = if further { &descriptors::WORKER } else { &descriptors::FIRST_WORKER };
         let _reservation = need.try_reserve()?;
         self.check_connection_manager()?;
-        let (options, has_rdma) = self.options(&devices, further)?;
+        let (options, adapters) = self.options(&devices, further)?;
         let allowed = !further || range.has_spare(addresses);
         for port in range.free(addresses).take_while(|_| allowed) {
             let options = [&options[..], &[("TCP_PORT_RANGE".into(), port.to_string())]].concat();
-            let open = if has_rdma { ucp::Context::for_rdma } else { ucp::Context::new };
+            let open = if adapters.is_some() { ucp::Context::for_rdma } else { ucp::Context::new };
             // UCX warns of each device that is named but absent, which the trial has told already.
             let context = with_network(ucp::quietly(|| open(&options)), &self.settings)?;
             let mut worker = match Worker::with_client_id(context.clone(), self.client_id.encode())
@@ -180,7 +181,7 @@ impl NetworkWorkers {
             let (devices, load, is_last) = (devices.clone(), Arc::default(), false.into());
             return Ok(Arc::new(NetworkWorker {
                 devices,
-                registrar: has_rdma.then(|| Registrar::new(context.clone())),
+                registrar: adapters.map(|own| Registrar::new(context.clone(), own.ports())),
                 context,
                 engine,
                 ports,
@@ -201,18 +202,18 @@ impl NetworkWorkers {
         })
     }
 
-    /// The options of a new worker, and whether they let it use RDMA.
-    fn options(&self, devices: &Devices, further: bool) -> Result<(Options, bool)> {
+    /// The options of a new worker, and the adapters if they let it use RDMA.
+    fn options(&self, devices: &Devices, further: bool) -> Result<(Options, Option<&Adapters>)> {
         let mut options = network_options(&self.settings, devices);
-        let Some(adapters) = &self.adapters else { return Ok((options, false)) };
+        let Some(adapters) = &self.adapters else { return Ok((options, None)) };
         // Sharing a worker that has RDMA is better than having one without.
         if further && self.workers.lock().iter().any(|one| one.registrar.is_some()) {
             adapters.check_room()?;
         }
         let fallback = adapters.fallback()?;
-        let has_rdma = fallback.is_none();
+        let used = fallback.is_none().then_some(adapters);
         options.extend(fallback.into_iter().flatten());
-        Ok((options, has_rdma))
+        Ok((options, used))
     }
 
     /// UCX crashes if it is asked to connect and has none.

@@ -37,6 +37,10 @@ impl Adapters {
         Some(Self { ports, has_tcp: others.iter().any(|name| name == "tcp"), others })
     }
 
+    pub(super) fn ports(&self) -> usize {
+        self.ports
+    }
+
     /// Fails unless UCX can pin the buffers of one more worker.
     pub(super) fn check_room(&self) -> Result<()> {
         let Some(shortage) = LockedMemory::shortage_for(self.ports) else { return Ok(()) };
@@ -71,6 +75,10 @@ fn tune(
     if !on_rdma.iter().all(is_datagram) {
         on_rdma.retain(|name| !is_datagram(name));
     }
+    // It would check on a peer by DC too, and data on a link with a DC lane has to be copied.
+    if on_rdma.iter().any(|name| ["rc_verbs", "rc_mlx5"].contains(&name.as_str())) {
+        on_rdma.retain(|name| !name.starts_with("dc_"));
+    }
     settings::narrow_network(settings, &[&on_rdma, others].concat());
 
     let milliseconds = |time: Duration| format!("{}ms", time.as_millis().clamp(1, 1 << 30));
@@ -88,6 +96,8 @@ fn tune(
     }
     // UCX would register each record. Bulk data comes with a registration of ours.
     set("ZCOPY_THRESH", "inf", &[]);
+    // A thread that needs the context while another is registering memory would spin.
+    set("USE_MT_MUTEX", "y", &[]);
     // Registrations that UCX keeps for reuse count against the limit too.
     if let Some(limit) = LockedMemory::limit() {
         set("RCACHE_MAX_SIZE", &(limit.bytes() / 8).to_string(), &[]);
@@ -97,4 +107,25 @@ fn tune(
 fn distinct<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
     let names: std::collections::BTreeSet<_> = names.collect();
     names.into_iter().map(String::from).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rc_is_used_alone_where_there_is_any() {
+        for (found, expected) in [
+            ("tcp/lo rc_verbs/a:1 ud_verbs/a:1", "rc_verbs,tcp"),
+            ("dc_mlx5/a:1 rc_mlx5/a:1 rc_mlx5/b:1 ud_mlx5/a:1 cuda_copy/cuda", "rc_mlx5,cuda_copy"),
+            ("dc_mlx5/a:1 ud_mlx5/a:1", "dc_mlx5"),
+            ("srd/a:1 ud_verbs/a:1 tcp/eth0", "srd,tcp"),
+            ("ud_verbs/a:1", "ud_verbs"),
+        ] {
+            let (found, mut settings) =
+                (Vec::from_iter(found.split(' ').map(String::from)), vec![]);
+            Adapters::find(&found, &mut settings, Duration::from_secs(20)).unwrap();
+            assert_eq!(settings.iter().find(|one| one.name == "TLS").unwrap().value, expected);
+        }
+    }
 }

@@ -63,12 +63,15 @@ impl Drop for Listed {
     }
 }
 
+/// What each registrar, known by its address, has made of some memory.
+type Handles = Vec<(usize, Option<Handle>)>;
+
 /// One range of lasting memory.
 pub(crate) struct Entry {
     span: Span,
-    /// What each registrar, known by its address, has made of it. `None` once the memory may be freed.
-    /// It is locked during a registration, so that the memory outlives that.
-    handles: Mutex<Option<Vec<(usize, Option<Handle>)>>>,
+    /// `None` once the memory may be freed. It is locked during a registration, so that the memory
+    /// outlives that.
+    handles: Mutex<Option<Handles>>,
 }
 
 impl Entry {

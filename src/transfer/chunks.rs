@@ -138,9 +138,9 @@ impl Chunks {
             Some(stage) => Some(self.take_spare(carrier, stage).await?),
             None => None,
         };
-        let (route, memory) = (carrier.route(), &self.segments[segment]);
-        let layout = &memory.layout;
+        let route = carrier.route();
         let payload = loop {
+            let layout = &self.segments[segment].layout;
             let region = match (&staging, path) {
                 (Some(region), _) => region.slice(0..range.len()),
                 (None, ChunkPath::InPlace) => layout.region(range.clone()),
@@ -151,15 +151,18 @@ impl Chunks {
             if let Some(payload) = Box::pin(rdma.payload(region)).await {
                 break payload;
             }
-            // The adapter cannot reach this device memory.
-            let pinned = memory.stage(ChunkPath::ViaPinned, range.clone());
+            // The adapter cannot reach this device memory. Chunks are large, so they go one at a time.
+            while !self.flight.is_empty() {
+                self.land(carrier).await?;
+            }
+            let pinned = self.segments[segment].stage(ChunkPath::ViaPinned, range.clone());
             let pinned = route.staging.alloc(pinned.expect("it is on a GPU"), range.len())?;
             self.spare.extend(spare.take().zip(staging.replace(pinned)));
         };
         if let Some(region) = &staging {
             self.staged += range.len();
             if direction == Direction::Send {
-                layout.gather(range.clone(), region).await?;
+                self.segments[segment].layout.gather(range.clone(), region).await?;
             }
         }
         let request = carrier.post(direction, tag, &payload);

@@ -111,6 +111,12 @@ impl Context {
         self.memory_types
     }
 
+    /// Whether this build of UCX has the option.
+    pub(crate) fn takes_option(&self, name: &str, value: &str) -> bool {
+        let options = vec![(name.into(), value.into())];
+        unless_exiting(|| Config::new(self.api, &options).is_ok()).unwrap_or(false)
+    }
+
     /// Whether it has a transport that leaves the host.
     pub(crate) fn has_network(&self) -> bool {
         const LOCAL: [&str; 6] = ["self/", "cuda", "gdr_copy/", "rocm", "ze_", "gaudi"];

@@ -16,12 +16,14 @@ const LEFT_TO_UCX: u64 = 16 << 20;
 pub(crate) struct Registrar {
     context: Arc<Context>,
     limit: Option<LockedMemory>,
+    /// Each is charged for the memory anew.
+    ports: usize,
     added: Once,
 }
 
 impl Registrar {
-    pub(crate) fn new(context: Arc<Context>) -> Arc<Self> {
-        Arc::new(Self { context, limit: LockedMemory::limit(), added: Once::new() })
+    pub(crate) fn new(context: Arc<Context>, ports: usize) -> Arc<Self> {
+        Arc::new(Self { context, limit: LockedMemory::limit(), ports, added: Once::new() })
     }
 
     /// Registers all lasting memory, now and as it comes. The first call may take long.
@@ -54,7 +56,7 @@ impl Registrar {
         let len = region.len();
         // GPU memory does not count against the limit.
         if let Some(limit) = self.limit.filter(|_| region.device().is_none())
-            && !limit.has_room(len as u64 + LEFT_TO_UCX)
+            && !limit.has_room((len * self.ports) as u64 + LEFT_TO_UCX)
         {
             static WARNED: Once = Once::new();
             WARNED.call_once(|| {

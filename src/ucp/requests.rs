@@ -304,7 +304,12 @@ impl Requests {
                 .extend(pending.exposure().map(|exposed| (pending.endpoint, exposed)));
         }
         let record_of = (pending.kind == Kind::Record).then_some(pending.endpoint);
-        (Completion::Request(pending.memory, pending.observer, outcome), record_of)
+        // Ending a registration waits for any that another thread is making, so it is put off too.
+        let memory = match pending.registration {
+            Some(registration) => Some(Arc::new((registration, pending.memory)) as Keep),
+            None => pending.memory,
+        };
+        (Completion::Request(memory, pending.observer, outcome), record_of)
     }
 
     /// Cancels the endpoint's receives that are unmatched, which is all that UCX can cancel.

@@ -213,6 +213,9 @@ fn a_setting_with_which_ucx_cannot_connect_is_named() {
             let told: String = client.env(name, value).spawn((Link::Tcp, address)).hear().await;
             assert!(told.contains(words), "{told}");
         }
+        let cramped = Link::Tcp.builder().ucx_option("TCP_CM_PRIV_DATA_LEN", "8").build().unwrap();
+        let error = cramped.listen(ANY_PORT).await.unwrap_err();
+        assert!(error.to_string().contains("UCX_TCP_CM_PRIV_DATA_LEN is 8"), "{error}");
         let second = client.env("UCX_SOCKADDR_TLS_PRIORITY", "sockcm,tcp");
         assert_eq!(second.spawn((Link::Tcp, address)).hear::<String>().await, "TCP");
     });

@@ -17,10 +17,12 @@ use crate::connection::resources::Resources;
 use crate::process::fork;
 use crate::progress::{Listener, Request, shutdown};
 use crate::protocol::hello::ClientId;
+use crate::ucp::settings::{self, Setting};
 use crate::ucp::{Complaints, Status, UcxSocket};
 use crate::{ErrorKind, Result, error};
 
 pub(crate) async fn bind(resources: &Resources, address: SocketAddr) -> Result<Listener> {
+    check_room_for_requests(resources.settings())?;
     let interfaces = Interfaces::list(resources.settings())?;
     let devices = interfaces.devices_for(address.ip(), address.ip())?;
     let worker = resources.network().assign(devices, false).await?;
@@ -42,6 +44,23 @@ pub(crate) async fn bind(resources: &Resources, address: SocketAddr) -> Result<L
         tracing::warn!("clients of {} may fail to connect: {obstacle}", listener.address());
     }
     Ok(listener)
+}
+
+/// UCX never answers a request that does not fit, and says nothing of it.
+fn check_room_for_requests(settings: &[Setting]) -> Result<()> {
+    const LONGEST_REQUEST: u64 = 256;
+    match settings::users_choice(settings, &["TCP_CM_PRIV_DATA_LEN"]) {
+        Some(Setting { value, .. })
+            if settings::size(value).is_some_and(|len| len < LONGEST_REQUEST) =>
+        {
+            Err(error!(
+                InvalidInput,
+                "UCX_TCP_CM_PRIV_DATA_LEN is {value}, which leaves a listener no room for a client's \
+             address; unset it"
+            ))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Runs the handshakes side by side, until the listener has gone.

@@ -82,8 +82,7 @@ impl Flows {
             self.crowded_out.extend(crowded.then_some(id));
             // The peer holds back less than a quarter of the window, which only these can need.
             let stuck = crowded || charge > self.theirs.window / 2;
-            let tell_peer = stuck && !std::mem::replace(&mut flow.asked, true);
-            return Err(tell_peer.then_some(Record::Blocked { flow: id }));
+            return Err(stuck.then(|| self.say_blocked(id)).flatten());
         }
         flow.account.sent += charge;
         self.total.sent += charge;
