@@ -145,6 +145,9 @@ impl LocalWorkers {
                 status.explain(ErrorKind::Other, "a worker has no address", "")
             })?;
             let (engine, driver) = Engine::start(worker, &workers.poller, BURST)?;
+            // Until it has its endpoint. For a peer's first message UCX would make one itself, and it
+            // crashes if that peer's queue can no longer be opened.
+            engine.lock().hold(true);
             Ok(LocalWorker { engine, driver, address, slot: None })
         });
         starting.await?
@@ -178,12 +181,14 @@ impl LocalWorkers {
         address: &[u8],
     ) -> Result<(Endpoint, LocalWorker)> {
         let complaints = Complaints::from_now();
-        let endpoint = Endpoint::open(&worker.engine, Destination::Worker(address), true).map_err(
-            |status| {
+        let mut endpoint = Endpoint::open(&worker.engine, Destination::Worker(address), true)
+            .map_err(|status| {
                 let cause = complaints.on_this_thread().unwrap_or_default();
                 status.explain(ErrorKind::Unreachable, "cannot attach to its queue", &cause)
-            },
-        )?;
+            })?;
+        // The peer's first message may still come after a handshake has failed.
+        endpoint.leave_to_worker();
+        worker.engine.lock().hold(false);
         // UCX attaches the peer's buffers at the first long record, by when either process may have
         // dropped the privileges for that. This one names no connection, so the peer ignores it.
         if let Ok(worker) = worker.engine.lock().worker() {

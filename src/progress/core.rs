@@ -137,6 +137,10 @@ impl Core {
         if self.worker.is_none() {
             return Some(Visit::Stopped);
         }
+        if self.is_held() {
+            self.watch = Watch::Armed;
+            return Some(Visit::Stopped);
+        }
         if self.spinning || (std::mem::take(&mut self.spun) && self.awaited() == Awaited::Nothing) {
             self.watch = Watch::Standby;
             return Some(Visit::LeftToTasks);
@@ -163,7 +167,8 @@ impl Core {
         if self.worker.is_none() {
             return Arming::Armed;
         }
-        if self.active || self.signalled || self.spinning || !self.jobs.is_empty() {
+        if self.is_held() || self.active || self.signalled || self.spinning || !self.jobs.is_empty()
+        {
             return Arming::Busy;
         }
         let try_arming = |core: &mut Self| core.worker.as_mut().is_some_and(Worker::arm);
@@ -176,6 +181,16 @@ impl Core {
         };
         (self.watch, self.changed) = (watch, false);
         arming
+    }
+
+    /// While the worker is held, the loop forgets it. Letting it go calls the loop.
+    pub(crate) fn hold(&mut self, on: bool) {
+        self.worker.iter_mut().for_each(|worker| worker.hold(on));
+        self.note_signal();
+    }
+
+    fn is_held(&self) -> bool {
+        self.worker.as_ref().is_some_and(Worker::is_held)
     }
 
     /// Notes that the worker's descriptor has become readable.

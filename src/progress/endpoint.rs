@@ -13,6 +13,7 @@ pub(crate) struct Endpoint {
     engine: Arc<Engine>,
     id: EndpointId,
     failure: Arc<SetOnce<Status>>,
+    closes_on_drop: bool,
 }
 
 impl Endpoint {
@@ -34,7 +35,12 @@ impl Endpoint {
     ) -> Result<Self, Status> {
         let failure = Arc::new(SetOnce::new());
         let id = open(failure.clone())?;
-        Ok(Self { engine: engine.clone(), id, failure })
+        Ok(Self { engine: engine.clone(), id, failure, closes_on_drop: true })
+    }
+
+    /// If it is dropped without a [`close`](Self::close), it stays open until its worker is destroyed.
+    pub(crate) fn leave_to_worker(&mut self) {
+        self.closes_on_drop = false;
     }
 
     pub(crate) fn engine(&self) -> &Arc<Engine> {
@@ -82,7 +88,9 @@ impl Drop for Endpoint {
         if let Ok(worker) = self.engine.lock().worker() {
             // Nobody is left to learn when the peer has stopped copying.
             std::mem::forget(worker.take_exposed(Some(self.id)));
-            worker.close_endpoint(self.id);
+            if self.closes_on_drop {
+                worker.close_endpoint(self.id);
+            }
             worker.abandon(self.id);
         }
     }

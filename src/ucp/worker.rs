@@ -39,6 +39,7 @@ pub(crate) struct Worker {
     ports: Vec<DataPort>,
     /// To be run once the worker's lock is released.
     completions: Vec<Completion>,
+    held: bool,
 }
 
 // SAFETY: the worker is `SERIALIZED`, and its callbacks run only within calls on `&mut self`.
@@ -86,9 +87,19 @@ impl Worker {
             let requests = Requests::new(context, raw, notes);
             (requests, Endpoints::new(api, raw, notes), Listeners::new(api, raw, notes))
         };
-        let (backlogs, ports, completions) = Default::default();
-        let worker =
-            Self { raw, api, notes, requests, endpoints, listeners, backlogs, ports, completions };
+        let (backlogs, ports, completions, held) = Default::default();
+        let worker = Self {
+            raw,
+            api,
+            notes,
+            requests,
+            endpoints,
+            listeners,
+            backlogs,
+            ports,
+            completions,
+            held,
+        };
         let fields = sys::UCP_AM_HANDLER_PARAM_FIELD_ID
             | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
             | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG;
@@ -117,6 +128,15 @@ impl Worker {
         notes.sink.set(None);
         // Some callbacks run without being counted.
         self.handle_events() | (events > 0)
+    }
+
+    /// Marks a worker with no endpoint as one that is not to be progressed, even as it is destroyed.
+    pub(crate) fn hold(&mut self, on: bool) {
+        self.held = on;
+    }
+
+    pub(crate) fn is_held(&self) -> bool {
+        self.held
     }
 
     /// Acts on what the callbacks noted, and says if there was anything.
@@ -442,7 +462,7 @@ impl Worker {
     /// destroyed with such a callback still queued, and some of those do not count as progress.
     fn run_dry(&mut self) {
         let (start, mut idle_turns) = (Instant::now(), 0);
-        while idle_turns < DRY_TURNS {
+        while idle_turns < DRY_TURNS && !self.held {
             let busy = self.progress(&mut |_| {}) || self.requests.any_closing();
             idle_turns = if busy && start.elapsed() < CLOSE_WAIT { 0 } else { idle_turns + 1 };
         }
@@ -452,6 +472,10 @@ impl Worker {
     /// the worker, which must then stay for good.
     fn destroy(&mut self) -> bool {
         self.listeners.keys().into_iter().for_each(|key| self.close_listener(key));
+        // A peer's first message must find its endpoint still open; see `LocalWorkers::start`.
+        if self.has_endpoints() {
+            (0..DRY_TURNS).for_each(|_| _ = self.progress(&mut |_| {}));
+        }
         for id in self.endpoints.iter().map(OpenEndpoint::id).collect::<Vec<_>>() {
             self.close_endpoint(id);
         }
