@@ -1,5 +1,6 @@
 //! Making links, and the tasks that listen on them.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,10 +12,14 @@ use super::link::{Inputs, Link};
 use super::mesh::Mesh;
 use super::shuffle;
 use super::wire::{Control, Hello};
-use crate::{ChannelReceiver, Endpoint, Error, ErrorKind, Listener, Result, error};
+use crate::{ChannelReceiver, Endpoint, ErrorKind, Listener, Result, error};
 
-/// A rank that cannot be dialled may have left because of another. News of that gets this long.
-const TIME_FOR_NEWS: Duration = Duration::from_millis(500);
+/// A handshake can break off under load, so a dial that fails is tried this often.
+const ATTEMPTS: usize = 3;
+/// After each. The rank may have left because of another, and news of that needs time.
+const PAUSE: Duration = Duration::from_millis(400);
+/// After this long a dial makes way for the next, so that slow ranks do not hold up links to others.
+const LONGEST_TURN: Duration = Duration::from_secs(10);
 
 /// The link to `rank`, which is dialled if need be.
 pub(super) async fn link(mesh: &Arc<Mesh>, rank: usize) -> Result<&Link> {
@@ -25,37 +30,40 @@ pub(super) async fn link(mesh: &Arc<Mesh>, rank: usize) -> Result<&Link> {
 }
 
 async fn dial_or_lose(mesh: Arc<Mesh>, rank: usize) {
-    let (limit, mut last) = (mesh.timeout(), None);
-    let cause = match timeout(limit, dial(&mesh, rank, &mut last)).await {
-        Ok(Ok(())) => return,
-        Ok(Err(cause)) => cause,
-        Err(_) => last.unwrap_or_else(|| {
-            error!(TimedOut, "it did not answer in {limit:?}; raise the group's `timeout`")
-        }),
+    let (limit, mut failures) = (mesh.timeout(), 0);
+    let mut last = error!(TimedOut, "it did not answer in {limit:?}; raise the group's `timeout`");
+    let attempts = async {
+        while failures < ATTEMPTS && !mesh.is_decided(rank) {
+            let Err(error) = dial(&mesh, rank).await else { return };
+            // A rank that computes without yielding is slow to answer, but not dead.
+            if error.kind() == ErrorKind::TimedOut {
+                tracing::warn!("rank {rank} has not answered, and is dialled again: {error}");
+            } else {
+                failures += 1;
+            }
+            last = error;
+            sleep(PAUSE).await;
+        }
     };
+    let _ = timeout(limit, attempts).await;
     if !mesh.is_decided(rank) {
-        sleep(TIME_FOR_NEWS).await;
-    }
-    if !mesh.is_decided(rank) {
-        mesh.lose(rank, format_args!("rank {} cannot link to it: {cause}", mesh.roster().rank()));
+        mesh.lose(rank, format_args!("rank {} cannot link to it: {last}", mesh.roster().rank()));
     }
 }
 
-/// `last` gets the error of an attempt that is repeated.
-async fn dial(mesh: &Arc<Mesh>, rank: usize, last: &mut Option<Error>) -> Result<()> {
+async fn dial(mesh: &Arc<Mesh>, rank: usize) -> Result<()> {
     let roster = mesh.roster();
-    let endpoint = loop {
-        match mesh.context().connect(roster.address(rank)).await {
-            Err(_) if mesh.is_decided(rank) => return Ok(()),
-            // A rank that computes without yielding is slow to answer, but not dead.
-            Err(error) if error.kind() == ErrorKind::TimedOut => {
-                tracing::warn!("rank {rank} has not answered, and is dialled again: {error}");
-                *last = Some(error);
-            }
-            connected => break connected?,
-        }
+    let turn = mesh.dials().acquire().await;
+    if mesh.is_decided(rank) {
+        return Ok(());
+    }
+    let mut connecting = pin!(mesh.context().connect(roster.address(rank)));
+    let early = timeout(LONGEST_TURN, &mut connecting).await;
+    drop(turn);
+    let endpoint = match early {
+        Ok(connected) => connected?,
+        Err(_) => connecting.await?,
     };
-    *last = None;
     let hello = Hello { group: roster.id(), from: roster.rank(), to: rank };
     let open = || endpoint.open_channel(&hello);
     let channels = [open().await?, open().await?, open().await?];

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
-use tokio::sync::SetOnce;
+use tokio::sync::{Semaphore, SetOnce};
 use tokio::task::JoinSet;
 
 use super::link::Link;
@@ -18,11 +18,16 @@ use crate::process::fork;
 use crate::progress::shutdown;
 use crate::{Context, Error, Result, error};
 
+/// How many connections a rank makes at one time. If all ranks began all theirs at once, on a busy host
+/// none would finish within its time-out.
+const DIALS: usize = 4;
+
 pub(super) struct Mesh {
     context: Context,
     roster: Roster,
     /// How long a rank may take to answer a dial.
     timeout: Duration,
+    dials: Semaphore,
     /// By rank.
     links: Vec<SetOnce<Result<Box<Link>>>>,
     endpoints: EndpointSet<usize>,
@@ -53,6 +58,7 @@ impl Mesh {
         Self {
             context,
             timeout,
+            dials: Semaphore::new(DIALS),
             links: (0..roster.size()).map(|_| SetOnce::new()).collect(),
             roster,
             endpoints: EndpointSet::new(),
@@ -90,6 +96,10 @@ impl Mesh {
     }
 
     // Links.
+
+    pub(super) fn dials(&self) -> &Semaphore {
+        &self.dials
+    }
 
     pub(super) fn endpoints(&self) -> &EndpointSet<usize> {
         &self.endpoints

@@ -1,5 +1,6 @@
 //! A rank that dies, gives up or falls out of step.
 
+use std::collections::HashSet;
 use std::future::pending;
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use ucx_comm::{Error, ErrorKind, Group, Message, Result, Tag};
 use crate::network::Network;
 use crate::ranks::{Ranks, Seat, run, run_each};
 use crate::shuffle::{feed, read_to_error};
-use crate::support::{KIB, MIB, Role, assert_error, assert_usable, within};
+use crate::support::{KIB, MIB, Peer, Role, assert_error, assert_usable, within};
 use crate::work::{check, message};
 
 const SIZE: usize = 5;
@@ -123,6 +124,44 @@ fn killed_during_a_close() {
         join_all(ranks.peers.iter().map(|peer| peer.hear::<()>())).await;
         ranks.peers.remove(3).kill().await;
         within(PROMPTLY, ranks.join()).await;
+    });
+}
+
+/// The victim has attached the survivor's queue, and written to it. The survivor finds that message from
+/// a process whose own queue has gone, and which it has or has not attached in time.
+#[test]
+fn killed_while_a_link_moves_to_shared_memory() {
+    let role = Role::new(async |_, seat: Seat| {
+        let context = seat.network.builder().ucx_option("TLS", "posix,tcp").build().unwrap();
+        let error = seat.builder().join(&context).await.unwrap_err();
+        assert_lost(&error, 1 - seat.rank);
+    });
+    let queues = |peer: &Peer| {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", peer.id())).unwrap();
+        let files = maps.lines().filter_map(|line| line.split_once("ucx_shm_posix"));
+        HashSet::<String>::from_iter(files.map(|(_, name)| name.to_owned()))
+    };
+    let take_turn = async |peer: &Peer, time| {
+        peer.resume();
+        tokio::time::sleep(Duration::from_millis(time)).await;
+        peer.stop();
+    };
+    run(async {
+        for victim in [0, 1] {
+            // They run in turns, so that the first to attach does so while the other is stopped.
+            let mut ranks = Ranks::start(&role, 2, Network::SharedMemory);
+            ranks.peers.iter().for_each(Peer::stop);
+            while queues(&ranks.peers[0]).is_disjoint(&queues(&ranks.peers[1])) {
+                ranks.peers.swap(0, 1);
+                take_turn(&ranks.peers[0], 20).await;
+            }
+            for peer in &ranks.peers[..=victim] {
+                take_turn(peer, 300).await;
+            }
+            ranks.peers.remove(victim).kill().await;
+            ranks.peers[0].resume();
+            ranks.join().await;
+        }
     });
 }
 
