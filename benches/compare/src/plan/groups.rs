@@ -9,6 +9,7 @@ use crate::job::{Cores, Memory, Metric, Pattern, SHUFFLE_BUDGET, Work};
 
 /// A debug build only shows that the rows run.
 const SHUFFLED: usize = if cfg!(debug_assertions) { 400 * MB } else { 4 * GB };
+const FORMED: usize = if cfg!(debug_assertions) { 16 } else { 64 };
 
 pub fn rows() -> Vec<Row> {
     [collectives(), shuffles(), vec![forming()], timely()].into_iter().flatten().collect()
@@ -65,8 +66,8 @@ fn shuffles() -> Vec<Row> {
 }
 
 fn forming() -> Row {
-    let work = Work { followers: 63, ..eight(Pattern::Barrier, Host, 0) };
-    Row::new("group-forming", "Forming a group of 64, and a first all to all")
+    let work = Work { followers: FORMED - 1, ..eight(Pattern::Barrier, Host, 0) };
+    Row::new("group-forming", format!("Forming a group of {FORMED}, and a first all to all"))
         .cell(Group.label(), Fresh(Group, work), Metric::FormingTime)
         .target(AtMost(3.0))
 }
