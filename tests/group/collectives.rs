@@ -192,7 +192,7 @@ fn another_executor_can_use_a_group_in_a_task_that_has_spent_its_budget() {
     run(async { Ranks::start(&role, 2, Network::SharedMemory).join().await });
 }
 
-/// The one to run over RDMA; see `network.rs`.
+/// The one that `scripts/test-rdma` runs.
 #[test]
 fn every_operation_works_as_between_hosts() {
     let role = rank(Flavor::CurrentThread, async |group, _| work::everything(group).await);
