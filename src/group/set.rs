@@ -5,7 +5,7 @@ use std::fmt;
 use std::future::{poll_fn, ready};
 use std::hash::Hash;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 
 use futures::FutureExt;
@@ -42,7 +42,8 @@ use crate::{Channel, Endpoint, Error, ErrorKind, Message, Result};
 /// ```
 pub struct EndpointSet<K> {
     /// Each member has a number that is never reused.
-    members: Mutex<(HashMap<K, (u64, Endpoint)>, u64)>,
+    members: Mutex<HashMap<K, (u64, Endpoint)>>,
+    numbers: AtomicU64,
     messages: Turns<K, Message>,
     channels: Turns<K, Channel>,
 }
@@ -51,40 +52,42 @@ impl<K: Clone + Eq + Hash> EndpointSet<K> {
     /// An empty set.
     pub fn new() -> Self {
         let messages = Turns::new(|endpoint| {
-            Box::pin(async move {
+            let arrived = async move {
                 endpoint.message_ready().await;
-                async move { endpoint.recv_message().await }.boxed()
-            })
+                endpoint
+            };
+            arrived.map(|endpoint| async move { endpoint.recv_message().await }.boxed()).boxed()
         });
         let channels = Turns::new(|endpoint| {
-            Box::pin(async move { ready(endpoint.accept_channel().await).boxed() })
+            let accepted = async move { endpoint.accept_channel().await };
+            accepted.map(|accepted| ready(accepted).boxed()).boxed()
         });
-        Self { members: Mutex::default(), messages, channels }
+        Self { members: Mutex::default(), numbers: AtomicU64::new(0), messages, channels }
     }
 
     /// Adds an endpoint, also for calls that are waiting. Returns the one that had this key.
     pub fn insert(&self, key: K, endpoint: Endpoint) -> Option<Endpoint> {
-        let (members, numbers) = &mut *self.members.lock();
-        *numbers += 1;
-        self.messages.add(*numbers, key.clone(), endpoint.clone());
-        self.channels.add(*numbers, key.clone(), endpoint.clone());
-        members.insert(key, (*numbers, endpoint)).map(|member| self.forget(member))
+        let (mut members, number) =
+            (self.members.lock(), self.numbers.fetch_add(1, Ordering::Relaxed));
+        self.messages.add(number, key.clone(), endpoint.clone());
+        self.channels.add(number, key.clone(), endpoint.clone());
+        members.insert(key, (number, endpoint)).map(|member| self.forget(member))
     }
 
     /// Takes an endpoint out, with all that has not been received from it.
     pub fn remove(&self, key: &K) -> Option<Endpoint> {
-        let member = self.members.lock().0.remove(key);
+        let member = self.members.lock().remove(key);
         member.map(|member| self.forget(member))
     }
 
     /// The endpoint that has this key.
     pub fn get(&self, key: &K) -> Option<Endpoint> {
-        self.members.lock().0.get(key).map(|(_, endpoint)| endpoint.clone())
+        self.members.lock().get(key).map(|(_, endpoint)| endpoint.clone())
     }
 
     /// How many endpoints there are, with those that have ended.
     pub fn len(&self) -> usize {
-        self.members.lock().0.len()
+        self.members.lock().len()
     }
 
     /// Whether there are none.
@@ -135,7 +138,7 @@ impl<K: Clone + Eq + Hash> Default for EndpointSet<K> {
 
 impl<K: fmt::Debug> fmt::Debug for EndpointSet<K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_set().entries(self.members.lock().0.keys()).finish()
+        f.debug_set().entries(self.members.lock().keys()).finish()
     }
 }
 

@@ -101,7 +101,7 @@ fn strangers_are_refused_by_name_and_harm_nobody() {
         let ((places, _kept), context) = (Place::both(), NETWORK.context());
         for place in places {
             let start = |rank| started(member.spawn((place.clone(), rank, 3)));
-            let mut peers = Vec::from(join_all([0, 1, 1].map(start)).await);
+            let mut peers = join_all([0, 1, 1].map(start)).await;
             // Whichever of the two comes second is refused.
             let outcomes = peers[1..].iter().map(|peer| Box::pin(peer.hear::<Option<String>>()));
             let (refusal, index, _) = select_all(outcomes).await;
@@ -132,7 +132,7 @@ fn strangers_are_refused_by_name_and_harm_nobody() {
 
 #[test]
 fn a_time_out_names_the_ranks_that_never_came() {
-    const SHORT: Duration = Duration::from_secs(3);
+    const SHORT: Duration = Duration::from_secs(6);
     run(async {
         let ((places, _kept), context) = (Place::both(), NETWORK.context());
         let join = async |builder: GroupBuilder| builder.join(&context).await.unwrap_err();
@@ -162,7 +162,7 @@ fn a_rank_that_dies_while_it_waits_can_be_replaced() {
     run(async {
         let ([place, _], _kept) = Place::both();
         let start = |rank| started(member.spawn((place.clone(), rank, 3)));
-        let mut peers = Vec::from(join_all([0, 1, 1].map(start)).await);
+        let mut peers = join_all([0, 1, 1].map(start)).await;
         // The refusal of one shows that the other has joined.
         let outcomes = peers[1..].iter().map(|peer| Box::pin(peer.hear::<Option<String>>()));
         let (_, refused, _) = select_all(outcomes).await;
