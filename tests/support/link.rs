@@ -1,9 +1,11 @@
 //! The table of transports.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use ucx_comm::{Context, ContextBuilder, Endpoint, Transport};
 
-use super::{Control, Rdma};
+use super::{Control, Rdma, patiently};
 
 /// Where tests listen: any free port, on this machine only.
 pub const LOOPBACK: &str = "127.0.0.1:0";
@@ -42,7 +44,10 @@ impl Link {
             Self::Tcp => builder.shared_memory(false).ucx_option("TLS", "^sm,cuda_ipc"),
             Self::Rdma => {
                 let Rdma { port, interface, .. } = Rdma::get();
+                let limit = patiently(Duration::from_secs(30));
                 builder
+                    .connect_timeout(limit)
+                    .close_timeout(limit)
                     .shared_memory(false)
                     .ucx_option("NET_DEVICES", format!("lo,{interface},{port}"))
             }

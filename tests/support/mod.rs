@@ -55,7 +55,7 @@ pub use pattern::{assert_pattern, fill, pattern};
 pub use process::{Peer, Role};
 pub use quick_start::QUICK_START;
 pub use rdma::{Packets, Rdma};
-pub use runner::{Flavor, Runner, assert_pending, count, eventually, run, within};
+pub use runner::{Flavor, Runner, assert_pending, count, eventually, patiently, run, within};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

@@ -23,7 +23,7 @@ pub fn count<T>(quick: T, full: T) -> T {
 }
 
 /// A deadline that only catches hangs, made longer for an emulated machine.
-fn patiently(deadline: Duration) -> Duration {
+pub fn patiently(deadline: Duration) -> Duration {
     if env::var_os("TEST_EMULATED").is_some() { 5 * deadline } else { deadline }
 }
 

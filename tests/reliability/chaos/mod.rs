@@ -10,13 +10,14 @@ mod session;
 use std::collections::{HashSet, VecDeque};
 use std::env;
 use std::net::SocketAddr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use fastrand::Rng;
 use tokio::time::sleep;
 
 use self::node::{Command, Event, Setup, Target};
-use crate::support::{Flavor, Link, MIB, Peer, Role, Runner, eventually, within};
+use crate::support::{Flavor, Link, MIB, Peer, Role, Runner, eventually, patiently, within};
 use crate::usage::{attached_segments, descriptors, listening_ports, resident, segment_creators};
 
 #[test]
@@ -66,7 +67,7 @@ struct Chaos {
 const ANCHORS: usize = 2;
 const NODES: usize = 5;
 /// Anything that takes longer has hung.
-const PATIENCE: Duration = Duration::from_secs(60);
+static PATIENCE: LazyLock<Duration> = LazyLock::new(|| patiently(Duration::from_secs(60)));
 
 /// The last node does without shared memory, and on RDMA all do.
 fn link_of(slot: usize) -> Link {
@@ -215,7 +216,7 @@ impl Cluster {
         }
         let peer = self.starting[slot].pop_front().unwrap();
         self.ledger.processes.insert(peer.id());
-        Node { address: within(PATIENCE, peer.hear()).await, peer }
+        Node { address: within(*PATIENCE, peer.hear()).await, peer }
     }
 
     async fn end(&mut self, slot: usize) {
@@ -251,7 +252,7 @@ impl Cluster {
                 }
             }
         };
-        let answered = tokio::time::timeout(PATIENCE, done).await;
+        let answered = tokio::time::timeout(*PATIENCE, done).await;
         assert!(answered.is_ok(), "node {slot}, process {}, hung in {command:?}", peer.id());
     }
 }
@@ -304,6 +305,8 @@ impl Usage {
         let workers = listening_ports(pid).len() - self.ports;
         eventually(|| descriptors(pid) <= self.descriptors + workers * OF_A_WORKER).await;
         eventually(|| attached_segments(pid) <= self.segments).await;
-        assert!(resident(pid) < self.resident + KEPT);
+        // On RDMA a worker has two such ports, and pins 48 MiB.
+        let pinned = if link_of(0) == Link::Rdma { workers * 24 * MIB } else { 0 };
+        assert!(resident(pid) < self.resident + KEPT + pinned);
     }
 }

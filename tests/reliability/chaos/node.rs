@@ -107,7 +107,7 @@ async fn accept(node: Arc<Shared>, listener: Listener) {
         // A client that dies in its handshake is no concern of the listener's user.
         let endpoint = listener.accept().await.unwrap();
         let node = node.clone();
-        tokio::spawn(async move { within(PATIENCE, session::serve(&node, endpoint)).await });
+        tokio::spawn(async move { within(*PATIENCE, session::serve(&node, endpoint)).await });
     }
 }
 
@@ -115,10 +115,10 @@ async fn accept(node: Arc<Shared>, listener: Listener) {
 async fn dial(node: Arc<Shared>, target: Target, mut rng: Rng, mut stop: oneshot::Receiver<()>) {
     while stop.try_recv() == Err(oneshot::error::TryRecvError::Empty) {
         if rng.u8(0..8) == 0 {
-            within(PATIENCE, drop_a_listener(&node.context, &mut rng)).await;
+            within(*PATIENCE, drop_a_listener(&node.context, &mut rng)).await;
         }
         let session = session::dial(&node, target, rng.u64(..));
-        if let Err(error) = within(PATIENCE, session).await {
+        if let Err(error) = within(*PATIENCE, session).await {
             assert!(!target.steady, "a connection between healthy peers failed: {error}");
             let kind = error.downcast_ref().map(Error::kind);
             assert_ne!(kind, Some(ErrorKind::TimedOut), "a death went unnoticed: {error}");
