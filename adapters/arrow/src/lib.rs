@@ -1,0 +1,1 @@
+//! Arrow record batches over ucx-comm.
