@@ -1,0 +1,65 @@
+//! Sends batches on a channel.
+
+use arrow_array::RecordBatch;
+use ucx_comm::{ChannelSender, Frame, Result};
+
+use crate::Encoder;
+
+/// The producer's end of a stream of batches.
+///
+/// Only [`finish`](Self::finish) ends the stream cleanly. If this is dropped before that, the
+/// consumer gets what was sent and then [`Reset`](ucx_comm::ErrorKind::Reset).
+#[derive(Debug)]
+pub struct BatchSender {
+    channel: ChannelSender,
+    encoder: Encoder,
+    /// The last send failed or was cancelled, so the peer may lack what it held.
+    in_doubt: bool,
+}
+
+impl BatchSender {
+    /// Sends on `channel`, which it makes [strict](ChannelSender::set_strict).
+    pub fn new(channel: ChannelSender) -> Self {
+        Self::with_encoder(channel, Encoder::new())
+    }
+
+    /// Like [`new`](Self::new), with an encoder such as that of [`Encoder::for_peer`].
+    pub fn with_encoder(channel: ChannelSender, encoder: Encoder) -> Self {
+        channel.set_strict(true);
+        Self { channel, encoder, in_doubt: true }
+    }
+
+    /// Sends a batch, and returns the bytes in its frames. It waits while the consumer is behind, and
+    /// a large batch that is not lent waits until it is received.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Encoder::encode`] and [`ChannelSender::send_message`], which fails with
+    /// [`Stopped`](ucx_comm::ErrorKind::Stopped) once the consumer has gone.
+    ///
+    /// # Cancel safety
+    ///
+    /// A cancelled batch arrives whole or not at all. Later ones arrive either way.
+    pub async fn send(&mut self, batch: &RecordBatch) -> Result<usize> {
+        if std::mem::replace(&mut self.in_doubt, true) {
+            self.encoder.restart();
+        }
+        let message = self.encoder.encode(batch)?;
+        let size = message.frames().iter().map(Frame::len).sum();
+        self.channel.send_message(message).await?;
+        self.in_doubt = false;
+        Ok(size)
+    }
+
+    /// The channel, on which you can send messages of your own between batches,
+    /// [`reset`](ChannelSender::reset) the stream with a reason, or await
+    /// [`stopped`](ChannelSender::stopped). A clone of it keeps the stream open.
+    pub fn channel(&self) -> &ChannelSender {
+        &self.channel
+    }
+
+    /// Ends the stream: the consumer gets what was sent, and then `None`.
+    pub fn finish(self) {
+        self.channel.finish();
+    }
+}
