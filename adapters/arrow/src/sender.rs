@@ -29,8 +29,8 @@ impl BatchSender {
         Self { channel, encoder, in_doubt: true }
     }
 
-    /// Sends a batch, and returns the bytes in its frames. It waits while the consumer is behind, and
-    /// a large batch that is not lent waits until it is received.
+    /// Sends a batch, and returns the bytes in its frames. It may wait until the batch is received,
+    /// and does once the consumer is a few MiB behind.
     ///
     /// # Errors
     ///

@@ -23,10 +23,10 @@ impl Parts {
         let frames = frames.ok_or("a frame is not in host memory")?;
         let buffers = match (joined, &frames[..]) {
             (None, _) => frames,
-            (Some(lens), [frame]) => {
+            (Some(lens), [frame, ..]) => {
                 split(frame, &lens).ok_or("its buffers overrun their frame")?
             }
-            _ => return Err(format!("its joined buffers are in {} frames", frames.len())),
+            (Some(_), []) => return Err("it has no frame for its joined buffers".into()),
         };
         Ok(Self { numbers: numbers.into_iter(), buffers: buffers.into_iter() })
     }

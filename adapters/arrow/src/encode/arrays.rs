@@ -1,14 +1,12 @@
 //! Takes arrays apart, leaving behind what they do not show.
 
-use std::ops::Range;
-
 use arrow_array::cast::AsArray;
 use arrow_array::types::{ByteArrayType, Int16Type, Int32Type, Int64Type, RunEndIndexType};
 use arrow_array::{
-    Array, ArrayRef, GenericByteArray, GenericListViewArray, OffsetSizeTrait, RecordBatch,
-    RunArray, UnionArray, downcast_dictionary_array,
+    Array, GenericByteArray, GenericListViewArray, OffsetSizeTrait, RecordBatch, RunArray,
+    UnionArray, downcast_dictionary_array,
 };
-use arrow_buffer::ArrowNativeType;
+use arrow_buffer::{ArrowNativeType, OffsetBuffer};
 use arrow_schema::{DataType, Field, UnionFields};
 use ucx_comm::Result;
 
@@ -17,7 +15,7 @@ use super::parts::Parts;
 use super::selection::Selection;
 use super::views;
 
-/// One walk over some arrays.
+/// One walk over some arrays. Each parent tells its children which of their rows it shows.
 pub(super) struct Writer<'a> {
     parts: Parts,
     /// What the receiver keeps of each dictionary. It keeps none within the values of another.
@@ -32,128 +30,135 @@ impl Writer<'_> {
             dictionaries: Some(dictionaries),
             next_dictionary: 0,
         };
-        writer.parts.count(batch.num_rows())?;
+        let rows = Selection::range(0..batch.num_rows());
+        writer.parts.count(rows.len())?;
         for (column, field) in batch.columns().iter().zip(batch.schema_ref().fields()) {
-            writer.array(column, field.data_type())?;
+            writer.array(column, &rows, field.data_type())?;
         }
         Ok(writer.parts)
     }
 
-    /// The parts of a dictionary's values.
-    pub(super) fn values(values: &dyn Array, data_type: &DataType) -> Result<Parts> {
+    /// The parts of some of a dictionary's values.
+    pub(super) fn values(all: &dyn Array, rows: &Selection, data_type: &DataType) -> Result<Parts> {
         let mut writer = Writer { parts: Parts::default(), dictionaries: None, next_dictionary: 0 };
-        writer.array(values, data_type)?;
+        writer.array(all, rows, data_type)?;
         Ok(writer.parts)
     }
 
     /// The receiver goes by the schema's type, so this does too. An array's own can list the members
     /// of a union in another order.
-    fn array(&mut self, array: &dyn Array, data_type: &DataType) -> Result<()> {
-        let (parts, len) = (&mut self.parts, array.len());
-        parts.count(len)?;
-        parts.validity(array.nulls());
+    fn array(&mut self, array: &dyn Array, rows: &Selection, data_type: &DataType) -> Result<()> {
+        let parts = &mut self.parts;
+        parts.start(rows, array.nulls())?;
         match data_type {
             DataType::Null => {}
-            DataType::Boolean => parts.bits(array.as_boolean().values()),
-            DataType::Binary => bytes(parts, array.as_binary::<i32>()),
-            DataType::LargeBinary => bytes(parts, array.as_binary::<i64>()),
-            DataType::Utf8 => bytes(parts, array.as_string::<i32>()),
-            DataType::LargeUtf8 => bytes(parts, array.as_string::<i64>()),
-            DataType::BinaryView => views::write(parts, array.as_binary_view())?,
-            DataType::Utf8View => views::write(parts, array.as_string_view())?,
-            DataType::List(item) => self.list::<i32>(array, item)?,
-            DataType::LargeList(item) => self.list::<i64>(array, item)?,
-            DataType::ListView(item) => self.list_view(array.as_list_view::<i32>(), item)?,
-            DataType::LargeListView(item) => self.list_view(array.as_list_view::<i64>(), item)?,
-            DataType::FixedSizeList(item, size) => {
-                self.part(array.as_fixed_size_list().values(), 0..len * size.as_usize(), item)?;
+            DataType::Boolean => parts.bits(&rows.bits(array.as_boolean().values())),
+            DataType::Binary => bytes(parts, array.as_binary::<i32>(), rows),
+            DataType::LargeBinary => bytes(parts, array.as_binary::<i64>(), rows),
+            DataType::Utf8 => bytes(parts, array.as_string::<i32>(), rows),
+            DataType::LargeUtf8 => bytes(parts, array.as_string::<i64>(), rows),
+            DataType::BinaryView => views::write(parts, rows.take(array)?.as_binary_view())?,
+            DataType::Utf8View => views::write(parts, rows.take(array)?.as_string_view())?,
+            DataType::List(item) => {
+                let lists = array.as_list::<i32>();
+                self.list(lists.offsets(), lists.values(), rows, item)?;
+            }
+            DataType::LargeList(item) => {
+                let lists = array.as_list::<i64>();
+                self.list(lists.offsets(), lists.values(), rows, item)?;
             }
             DataType::Map(entries, _) => {
-                let shown = parts.offsets(array.as_map().offsets());
-                let shown = array.as_map().entries().slice(shown.start, shown.len());
-                self.array(&shown, entries.data_type())?;
+                self.list(array.as_map().offsets(), array.as_map().entries(), rows, entries)?;
+            }
+            DataType::ListView(item) => self.list_view(array.as_list_view::<i32>(), rows, item)?,
+            DataType::LargeListView(item) => {
+                self.list_view(array.as_list_view::<i64>(), rows, item)?
+            }
+            DataType::FixedSizeList(item, size) => {
+                let items = rows.scaled(size.as_usize());
+                self.array(array.as_fixed_size_list().values(), &items, item.data_type())?;
             }
             DataType::Struct(fields) => {
                 for (column, field) in array.as_struct().columns().iter().zip(fields) {
-                    self.part(column, 0..len, field)?;
+                    self.array(column, rows, field.data_type())?;
                 }
             }
-            DataType::Union(fields, _) => self.union(array.as_union(), fields)?,
-            DataType::Dictionary(_, values) => self.dictionary(array, values)?,
+            DataType::Union(fields, _) => self.union(array.as_union(), rows, fields)?,
+            DataType::Dictionary(_, values) => self.dictionary(&rows.take(array)?, values)?,
             DataType::RunEndEncoded(ends, values) => match ends.data_type() {
-                DataType::Int16 => self.runs(array.as_run::<Int16Type>(), values)?,
-                DataType::Int32 => self.runs(array.as_run::<Int32Type>(), values)?,
-                _ => self.runs(array.as_run::<Int64Type>(), values)?,
+                DataType::Int16 => self.runs(array.as_run::<Int16Type>(), rows, values)?,
+                DataType::Int32 => self.runs(array.as_run::<Int32Type>(), rows, values)?,
+                _ => self.runs(array.as_run::<Int64Type>(), rows, values)?,
             },
             DataType::FixedSizeBinary(size) => {
-                let values = array.as_fixed_size_binary().values();
-                parts.buffer(values.slice_with_length(0, len * size.as_usize()));
+                parts.buffer(
+                    rows.scaled(size.as_usize()).bytes(array.as_fixed_size_binary().values()),
+                );
             }
             primitive => {
                 let width = primitive.primitive_width().expect("every other type is primitive");
                 let data = array.to_data();
                 parts.buffer(
-                    data.buffers()[0].slice_with_length(data.offset() * width, len * width),
+                    rows.scaled(width).bytes(&data.buffers()[0].slice(data.offset() * width)),
                 );
             }
         }
         Ok(())
     }
 
-    fn part(&mut self, array: &ArrayRef, range: Range<usize>, field: &Field) -> Result<()> {
-        if range == (0..array.len()) {
-            return self.array(array, field.data_type());
-        }
-        self.array(&array.slice(range.start, range.len()), field.data_type())
-    }
-
-    fn list<O: OffsetSizeTrait>(&mut self, array: &dyn Array, item: &Field) -> Result<()> {
-        let lists = array.as_list::<O>();
-        let shown = self.parts.offsets(lists.offsets());
-        self.part(lists.values(), shown, item)
+    fn list<O: OffsetSizeTrait>(
+        &mut self,
+        offsets: &OffsetBuffer<O>,
+        items: &dyn Array,
+        rows: &Selection,
+        item: &Field,
+    ) -> Result<()> {
+        let shown = self.parts.offsets(offsets, rows);
+        self.array(items, &shown, item.data_type())
     }
 
     fn list_view<O: OffsetSizeTrait>(
         &mut self,
         lists: &GenericListViewArray<O>,
+        rows: &Selection,
         item: &Field,
     ) -> Result<()> {
-        let ranges = (0..lists.len()).map(|row| {
+        let ranges = rows.indices().map(|row| {
             let (start, size) = (lists.offsets()[row].as_usize(), lists.sizes()[row].as_usize());
             if size > 0 && lists.is_valid(row) { start..start + size } else { 0..0 }
         });
         let shown = Selection::of(ranges.clone());
         if shown.len() == lists.values().len() {
-            self.parts.buffer(lists.offsets().inner().clone());
-            self.parts.buffer(lists.sizes().inner().clone());
+            self.parts.buffer(rows.values(lists.offsets()));
+            self.parts.buffer(rows.values(lists.sizes()));
         } else {
             self.parts.values(ranges.clone().map(|range| O::usize_as(shown.position(range.start))));
             self.parts.values(ranges.map(|range| O::usize_as(range.len())));
         }
-        self.array(&shown.take(lists.values())?, item.data_type())
+        self.array(lists.values(), &shown, item.data_type())
     }
 
-    fn union(&mut self, union: &UnionArray, fields: &UnionFields) -> Result<()> {
-        self.parts.buffer(union.type_ids().inner().clone());
+    fn union(&mut self, union: &UnionArray, rows: &Selection, fields: &UnionFields) -> Result<()> {
+        let ids = union.type_ids();
+        self.parts.buffer(rows.values(ids));
         let Some(offsets) = union.offsets() else {
             let mut members = fields.iter();
             return members
-                .try_for_each(|(id, field)| self.part(union.child(id), 0..union.len(), field));
+                .try_for_each(|(id, field)| self.array(union.child(id), rows, field.data_type()));
         };
-        let slots =
-            || union.type_ids().iter().zip(offsets).map(|(id, at)| (id.as_usize(), at.as_usize()));
-        let ids = fields.iter().map(|(id, _)| id.as_usize() + 1).max().unwrap_or(0);
-        let mut used = vec![Vec::new(); ids];
-        slots().for_each(|(id, at)| used[id].push(at..at + 1));
+        let slots = rows.indices().map(|row| (ids[row].as_usize(), offsets[row].as_usize()));
+        let mut used =
+            vec![Vec::new(); fields.iter().map(|(id, _)| id.as_usize() + 1).max().unwrap_or(0)];
+        slots.clone().for_each(|(id, at)| used[id].push(at..at + 1));
         let shown: Vec<_> = used.into_iter().map(Selection::of).collect();
 
         if fields.iter().all(|(id, _)| shown[id.as_usize()].len() == union.child(id).len()) {
-            self.parts.buffer(offsets.inner().clone());
+            self.parts.buffer(rows.values(offsets));
         } else {
-            self.parts.values(slots().map(|(id, at)| i32::usize_as(shown[id].position(at))));
+            self.parts.values(slots.map(|(id, at)| i32::usize_as(shown[id].position(at))));
         }
         fields.iter().try_for_each(|(id, field)| {
-            self.array(&shown[id.as_usize()].take(union.child(id))?, field.data_type())
+            self.array(union.child(id), &shown[id.as_usize()], field.data_type())
         })
     }
 
@@ -170,27 +175,30 @@ impl Writer<'_> {
         )
     }
 
-    fn runs<R: RunEndIndexType>(&mut self, array: &RunArray<R>, values: &Field) -> Result<()> {
-        let (ends, len) = (array.run_ends(), array.len());
-        let shown = match len {
-            0 => 0..0,
-            _ => ends.get_start_physical_index()..ends.get_end_physical_index() + 1,
-        };
+    fn runs<R: RunEndIndexType>(
+        &mut self,
+        array: &RunArray<R>,
+        rows: &Selection,
+        values: &Field,
+    ) -> Result<()> {
+        let ends = array.run_ends();
+        let run = |row| ends.get_physical_index(row);
+        let shown = Selection::of(rows.ranges().map(|rows| run(rows.start)..run(rows.end - 1) + 1));
         // The run ends are an array of their own, with no nulls.
-        self.parts.count(shown.len())?;
-        self.parts.validity(None);
-        let kept = ends.inner().slice(shown.start, shown.len());
-        if ends.offset() == 0 && kept.last().is_none_or(|end| end.as_usize() == len) {
-            self.parts.buffer(kept.into_inner());
+        self.parts.start(&shown, None)?;
+        if ends.offset() == 0 && rows.len() == ends.max_value() {
+            self.parts.buffer(shown.values(ends.inner()));
         } else {
-            let moved = kept.iter().map(|end| (end.as_usize() - ends.offset()).min(len));
+            let moved = shown
+                .indices()
+                .map(|run| rows.position(ends.values()[run].as_usize() - ends.offset()));
             self.parts.values(moved.map(R::Native::usize_as));
         }
-        self.part(array.values(), shown, values)
+        self.array(array.values(), &shown, values.data_type())
     }
 }
 
-fn bytes<T: ByteArrayType>(parts: &mut Parts, array: &GenericByteArray<T>) {
-    let shown = parts.offsets(array.offsets());
-    parts.buffer(array.values().slice_with_length(shown.start, shown.len()));
+fn bytes<T: ByteArrayType>(parts: &mut Parts, array: &GenericByteArray<T>, rows: &Selection) {
+    let shown = parts.offsets(array.offsets(), rows);
+    parts.buffer(shown.bytes(array.values()));
 }

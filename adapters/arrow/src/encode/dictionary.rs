@@ -47,7 +47,7 @@ pub(super) fn write<K: ArrowDictionaryKeyType>(
     let rows = array.len() + sent.as_ref().map_or(0, |sent| sent.rows);
     let missing = match mode {
         KEPT => Some(Parts::default()),
-        _ => if_worth_sending(&all.slice(known, all.len() - known), value_type, rows)?,
+        _ => if_worth_sending(all, &Selection::range(known..all.len()), value_type, rows)?,
     };
     let Some(missing) = missing else {
         sent.into_iter().for_each(|sent| sent.rows = rows);
@@ -70,11 +70,16 @@ fn starts_with(all: &ArrayRef, start: &ArrayRef) -> bool {
     head.ptr_eq(&start) || values::can_grow(start.data_type()) && head == start
 }
 
-fn if_worth_sending(values: &ArrayRef, data_type: &DataType, rows: usize) -> Result<Option<Parts>> {
+fn if_worth_sending(
+    all: &ArrayRef,
+    values: &Selection,
+    data_type: &DataType,
+    rows: usize,
+) -> Result<Option<Parts>> {
     if values.len() > rows.max(SMALL) {
         return Ok(None);
     }
-    let parts = Writer::values(values, data_type)?;
+    let parts = Writer::values(all, values, data_type)?;
     Ok((values.len() <= rows || parts.size() <= SMALL).then_some(parts))
 }
 
@@ -88,6 +93,6 @@ fn write_used<K: ArrowDictionaryKeyType>(
     let keys = array.keys_iter().map(|key| used.position(key.unwrap_or(0)));
     parts.values(keys.map(K::Native::usize_as));
     parts.number(ONCE);
-    parts.append(Writer::values(&used.take(array.values())?, value_type)?);
+    parts.append(Writer::values(array.values(), &used, value_type)?);
     Ok(())
 }

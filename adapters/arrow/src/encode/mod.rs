@@ -2,6 +2,7 @@
 
 mod arrays;
 mod dictionary;
+mod lender;
 mod parts;
 mod selection;
 mod views;
@@ -13,15 +14,13 @@ use arrow_array::RecordBatch;
 use arrow_buffer::Buffer;
 use arrow_schema::SchemaRef;
 use bytes::Bytes;
-use ucx_comm::{Context, Endpoint, HostBuffer, HostPool, Message, Result, Transport};
+use ucx_comm::{Context, Endpoint, Message, Result, Transport};
 
 use self::arrays::Writer;
 use self::dictionary::Sent;
+use self::lender::Lender;
 use crate::schema::Description;
-use crate::wire::{ALIGNMENT, Header, unsendable};
-
-/// The size from which ucx-comm lends a buffer of the shared pool.
-const SMALLEST_LOAN: usize = 64 << 10;
+use crate::wire::{Header, unsendable};
 
 /// Turns the batches of one stream into messages, for one [`Decoder`](crate::Decoder).
 ///
@@ -30,7 +29,7 @@ const SMALLEST_LOAN: usize = 64 << 10;
 /// of each column alive.
 #[derive(Default)]
 pub struct Encoder {
-    pool: Option<HostPool>,
+    lender: Option<Lender>,
     stream: Option<Stream>,
 }
 
@@ -51,12 +50,12 @@ impl Encoder {
     ///
     /// On shared memory it copies each batch of 64 KiB or more into one buffer of the context's
     /// [shared pool](Context::shared_pool), which the peer reads in place. That takes the place of
-    /// the kernel's slower copy, and the send need not wait for its receiver. The buffer returns to
-    /// the pool when the peer has dropped every array of the batch. If the pool is full, and on any
-    /// other link, this is the same as [`new`](Self::new).
+    /// the kernel's slower copy, and only one send in each 4 MiB waits for its receiver. The buffer
+    /// returns to the pool when the peer has dropped every array of the batch. If the pool is full,
+    /// and on any other link, this is the same as [`new`](Self::new).
     pub fn for_peer(context: &Context, peer: &Endpoint) -> Self {
         let lends = peer.transports().host() == Transport::SharedMemory;
-        Self { pool: lends.then(|| context.shared_pool().clone()), stream: None }
+        Self { lender: lends.then(|| Lender::new(context.shared_pool().clone())), stream: None }
     }
 
     /// Makes the stream's next message. The schema may differ from that of the batch before.
@@ -88,9 +87,9 @@ impl Encoder {
         stream.next += 1;
         self.stream = Some(stream);
 
-        if let Some(frame) = self.pool.as_ref().and_then(|pool| join(&buffers, pool)) {
+        if let Some(frames) = self.lender.as_mut().and_then(|lender| lender.join(&buffers)) {
             header.joined = Some(buffers.iter().map(Buffer::len).collect());
-            return Ok(Message::from_raw_header(header.to_bytes()).with_frame(frame));
+            return Ok(Message::from_raw_header(header.to_bytes()).with_frames(frames));
         }
         let frames = buffers.into_iter().map(|buffer| Bytes::from_owner(Owner(buffer)));
         Ok(Message::from_raw_header(header.to_bytes()).with_frames(frames))
@@ -104,26 +103,8 @@ impl Encoder {
 
 impl fmt::Debug for Encoder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Encoder").field("lends", &self.pool.is_some()).finish_non_exhaustive()
+        f.debug_struct("Encoder").field("lends", &self.lender.is_some()).finish_non_exhaustive()
     }
-}
-
-/// Copies the buffers into one that can be lent. Apart, a single small one would make the send wait.
-fn join(buffers: &[Buffer], pool: &HostPool) -> Option<HostBuffer> {
-    let padded = |buffer: &Buffer| buffer.len().next_multiple_of(ALIGNMENT);
-    let len = buffers.iter().map(padded).sum();
-    if len < SMALLEST_LOAN {
-        return None;
-    }
-    let mut frame = pool.alloc(len).ok()?;
-    let mut start = 0;
-    for buffer in buffers {
-        let (bytes, padding) = frame[start..][..padded(buffer)].split_at_mut(buffer.len());
-        bytes.copy_from_slice(buffer);
-        padding.fill(0);
-        start += padded(buffer);
-    }
-    Some(frame)
 }
 
 struct Owner(Buffer);

@@ -2,9 +2,9 @@
 
 use arrow_array::OffsetSizeTrait;
 use arrow_buffer::{ArrowNativeType, BooleanBuffer, Buffer, NullBuffer, OffsetBuffer};
-use std::ops::Range;
 use ucx_comm::Result;
 
+use super::selection::Selection;
 use crate::wire::unsendable;
 
 /// The numbers for a message's header, and the buffers for its frames.
@@ -35,12 +35,15 @@ impl Parts {
         self.buffer(Buffer::from_vec(values.collect()));
     }
 
-    pub(super) fn validity(&mut self, nulls: Option<&NullBuffer>) {
+    /// Adds the length of an array that holds these rows, and their validity.
+    pub(super) fn start(&mut self, rows: &Selection, nulls: Option<&NullBuffer>) -> Result<()> {
+        self.count(rows.len())?;
         let nulls = nulls.filter(|nulls| nulls.null_count() > 0);
         self.number(nulls.is_some().into());
         if let Some(nulls) = nulls {
-            self.bits(nulls.inner());
+            self.bits(&rows.bits(nulls.inner()));
         }
+        Ok(())
     }
 
     /// Adds the bytes that hold the bits, and where in the first of them they start.
@@ -50,18 +53,29 @@ impl Parts {
         self.buffer(bits.inner().slice_with_length(byte, (bit + bits.len()).div_ceil(8)));
     }
 
-    /// Adds offsets that count from zero, and returns the range of values that they cover.
+    /// Adds offsets for these rows that count from zero, and returns the values that they cover.
     pub(super) fn offsets<O: OffsetSizeTrait>(
         &mut self,
         offsets: &OffsetBuffer<O>,
-    ) -> Range<usize> {
-        let (first, last) = (offsets[0], offsets[offsets.len() - 1]);
-        if first.as_usize() == 0 {
-            self.buffer(offsets.inner().inner().clone());
-        } else {
-            self.values(offsets.iter().map(|&offset| offset - first));
+        rows: &Selection,
+    ) -> Selection {
+        match rows.as_range().map(|rows| offsets.inner().slice(rows.start, rows.len() + 1)) {
+            Some(part) if part[0] == O::default() => self.buffer(part.into_inner()),
+            Some(part) => {
+                let first = part[0];
+                self.values(part.iter().map(|&offset| offset - first));
+            }
+            None => {
+                let ends = rows.indices().scan(O::default(), |end, row| {
+                    *end += offsets[row + 1] - offsets[row];
+                    Some(*end)
+                });
+                self.values([O::default()].into_iter().chain(ends));
+            }
         }
-        first.as_usize()..last.as_usize()
+        Selection::of(
+            rows.ranges().map(|rows| offsets[rows.start].as_usize()..offsets[rows.end].as_usize()),
+        )
     }
 
     pub(super) fn append(&mut self, other: Self) {
