@@ -3,17 +3,17 @@
 //! `cargo run -p example-arrow` shuffles once and compares every value. With `--release` and
 //! `-- --bench`, it times the shuffle against the same one over Arrow Flight.
 //!
-//! The `codec` and `ucx` modules are the parts to copy.
+//! The `ucx` module is the part to copy.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use ucx_comm::Frame;
+use ucx_comm_arrow::Encoder;
 
 use crate::cluster::Cluster;
 
 mod cluster;
-mod codec;
 mod flight;
 mod table;
 mod ucx;
@@ -90,8 +90,9 @@ fn shuffled_bytes(batches: usize) -> Result<usize> {
     let mut bytes = 0;
     for from in 0..WORKERS {
         for to in (0..WORKERS).filter(|&to| to != from) {
+            let mut encoder = Encoder::new();
             for batch in table::partition(from, to, batches) {
-                bytes += codec::encode(&batch)?.frames().iter().map(Frame::len).sum::<usize>();
+                bytes += encoder.encode(&batch)?.frames().iter().map(Frame::len).sum::<usize>();
             }
         }
     }
