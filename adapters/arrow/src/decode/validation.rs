@@ -41,8 +41,8 @@ fn is_plainly_valid(array: &ArrayData) -> bool {
     match array.data_type() {
         Binary | List(_) | Map(..) => ascend(array.buffer::<i32>(0)),
         LargeBinary | LargeList(_) => ascend(array.buffer::<i64>(0)),
-        Utf8 => ascend(array.buffer::<i32>(0)) && is_ascii(&array.buffers()[1]),
-        LargeUtf8 => ascend(array.buffer::<i64>(0)) && is_ascii(&array.buffers()[1]),
+        Utf8 => ascend(array.buffer::<i32>(0)) && array.buffers()[1].is_ascii(),
+        LargeUtf8 => ascend(array.buffer::<i64>(0)) && array.buffers()[1].is_ascii(),
         Utf8View => are_ascii_views(array),
         Dictionary(keys, _) => match **keys {
             Int8 => are_keys::<i8>(array),
@@ -64,10 +64,6 @@ fn is_plainly_valid(array: &ArrayData) -> bool {
 fn ascend<O: ArrowNativeType>(offsets: &[O]) -> bool {
     let pairs = offsets.iter().zip(offsets.get(1..).unwrap_or_default());
     pairs.fold(true, |so_far, (start, end)| so_far & (start <= end))
-}
-
-fn is_ascii(bytes: &[u8]) -> bool {
-    bytes.chunks(4096).all(|chunk| chunk.iter().fold(0, |bits, byte| bits | byte) < 0x80)
 }
 
 /// Whether every key is in bounds, even those of null rows.
@@ -103,5 +99,5 @@ fn are_ascii_views(array: &ArrayData) -> bool {
         let value = buffer.and_then(|buffer| buffer.get(start..)?.get(..len));
         value.is_some_and(|value| value.starts_with(&view.prefix.to_le_bytes()))
     };
-    buffers.iter().all(|buffer| is_ascii(buffer)) && array.buffer::<u128>(0).iter().all(is_valid)
+    buffers.iter().all(|buffer| buffer.is_ascii()) && array.buffer::<u128>(0).iter().all(is_valid)
 }

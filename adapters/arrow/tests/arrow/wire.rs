@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use arrow_array::{
     ArrayRef, DictionaryArray, Int8Array, Int16Array, RecordBatch, RecordBatchOptions, StringArray,
+    UnionArray,
 };
-use arrow_schema::Schema;
+use arrow_schema::{DataType, Field, Schema, UnionFields, UnionMode};
 use serde_json::{Value, json};
 use ucx_comm::Message;
 use ucx_comm_arrow::{Decoder, Encoder, is_batch};
@@ -79,7 +80,7 @@ fn version_1_is_frozen() {
 fn the_format_names_every_type() {
     let (format, rng) = (include_str!("../../WIRE.md"), &mut fastrand::Rng::with_seed(0));
     let mut types = crate::random::leaves();
-    types.extend(crate::random::parents(&arrow_schema::DataType::Null, rng));
+    types.extend(crate::random::parents(&DataType::Null, rng));
     for data_type in types {
         let batch = crate::batch_of(arrow_array::new_empty_array(&data_type));
         let encoded = Encoder::new().encode(&batch).unwrap();
@@ -108,4 +109,25 @@ fn a_batch_can_be_told_from_other_messages() {
     assert!(is_batch(batch.raw_header()));
     assert!(!is_batch(Message::new(&batch.raw_header()[..]).unwrap().raw_header()));
     assert!(!is_batch(&[]));
+}
+
+#[test]
+fn a_union_goes_by_the_schemas_order_of_members() {
+    let members =
+        [(0, Field::new("a", DataType::Int8, true)), (1, Field::new("b", DataType::Utf8, true))];
+    let members = members.map(|(id, field)| (id, Arc::new(field)));
+    let children: Vec<ArrayRef> =
+        vec![Arc::new(Int8Array::from(vec![1, 2])), Arc::new(StringArray::from(vec!["x", "y"]))];
+    let union = UnionArray::try_new(
+        UnionFields::from_iter(members.clone()),
+        vec![0, 1].into(),
+        None,
+        children,
+    );
+
+    let reversed = DataType::Union(members.into_iter().rev().collect(), UnionMode::Sparse);
+    let schema = Schema::new(vec![Field::new("union", reversed, true)]).into();
+    let options = RecordBatchOptions::new().with_match_field_names(false);
+    let batch = RecordBatch::try_new_with_options(schema, vec![Arc::new(union.unwrap())], &options);
+    Codec::default().pass(&batch.unwrap());
 }
