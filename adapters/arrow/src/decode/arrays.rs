@@ -1,7 +1,7 @@
 //! Puts arrays together from the parts of a message.
 
 use arrow_array::{Array, make_array};
-use arrow_buffer::NullBuffer;
+use arrow_buffer::{BooleanBuffer, NullBuffer};
 use arrow_data::{ArrayData, BufferSpec, layout};
 use arrow_schema::DataType::{self, *};
 use arrow_schema::{Field, UnionMode};
@@ -41,14 +41,12 @@ impl<'a> Reader<'a> {
 
     fn array(&mut self, data_type: &DataType) -> Result<ArrayData, String> {
         let (len, layout) = (self.parts.count()?, layout(data_type));
-        let mut array = ArrayData::builder(data_type.clone()).len(len);
-        match self.parts.number()? {
-            0 => {}
-            1 if layout.can_contain_null_mask => {
-                array = array.nulls(Some(NullBuffer::new(self.parts.bits(len)?)));
-            }
+        let nulls = match self.parts.number()? {
+            0 => None,
+            1 if layout.can_contain_null_mask => Some(NullBuffer::new(self.parts.bits(len)?)),
             other => return Err(format!("its validity is of kind {other}")),
-        }
+        };
+        let mut array = ArrayData::builder(data_type.clone()).len(len);
 
         let has_offsets = matches!(
             data_type,
@@ -62,7 +60,7 @@ impl<'a> Reader<'a> {
                 }
                 BufferSpec::VariableWidth => array.add_buffer(self.parts.bytes()?),
                 BufferSpec::BitMap => {
-                    let bits = self.parts.bits(len)?;
+                    let bits = fit(self.parts.bits(len)?, nulls.as_ref());
                     array.offset(bits.offset()).add_buffer(bits.into_inner())
                 }
                 BufferSpec::AlwaysNull => array,
@@ -73,8 +71,8 @@ impl<'a> Reader<'a> {
                 array = array.add_buffer(self.parts.bytes()?);
             }
         }
-        let children = self.children(data_type, len)?;
-        self.validation.build(array.child_data(children)).map_err(|cause| cause.to_string())
+        let array = array.nulls(nulls).child_data(self.children(data_type, len)?);
+        self.validation.build(array).map_err(|cause| cause.to_string())
     }
 
     fn children(&mut self, data_type: &DataType, len: usize) -> Result<Vec<ArrayData>, String> {
@@ -127,4 +125,15 @@ impl<'a> Reader<'a> {
             _ => Err(format!("its dictionary cannot be of mode {mode}")),
         }
     }
+}
+
+/// Arrow's validation wants as many bytes of validity as of Boolean values, although each starts at a
+/// bit of its own. Values that take more are copied to start at bit 0.
+fn fit(values: BooleanBuffer, nulls: Option<&NullBuffer>) -> BooleanBuffer {
+    if nulls
+        .is_some_and(|nulls| nulls.null_count() > 0 && nulls.buffer().len() < values.inner().len())
+    {
+        return BooleanBuffer::new(values.sliced(), 0, values.len());
+    }
+    values
 }

@@ -51,8 +51,9 @@ impl Decoder {
         Self { validation: Validation::Vouched, stream: None }
     }
 
-    /// Decodes the stream's next message. It copies only a dictionary that grows, and a frame that
-    /// you have placed at an address that does not suit its values.
+    /// Decodes the stream's next message. It copies only a dictionary that grows, Booleans that
+    /// span more bytes than their validity, and a frame that you have placed at an address that does
+    /// not suit its values.
     ///
     /// # Errors
     ///

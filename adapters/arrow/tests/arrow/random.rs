@@ -123,7 +123,7 @@ fn whole(field: &Field, len: usize, rng: &mut Rng) -> ArrayData {
     let data_type = field.data_type();
     let mut array = ArrayData::builder(data_type.clone()).len(len);
     if field.is_nullable() && layout(data_type).can_contain_null_mask && rng.bool() {
-        array = array.nulls(Some(NullBuffer::from_iter((0..len).map(|_| rng.u8(..4) > 0))));
+        array = array.nulls(Some(validity(len, rng)));
     }
     let large = matches!(data_type, LargeBinary | LargeUtf8 | LargeList(_) | LargeListView(_));
     let offsets = |values: &[usize]| integers(if large { &Int64 } else { &Int32 }, values);
@@ -197,6 +197,13 @@ fn whole(field: &Field, len: usize, rng: &mut Rng) -> ArrayData {
         }
     };
     array.build().unwrap()
+}
+
+/// It may start at another bit than the values do. The spare byte at its end, which is not sent, is for
+/// Arrow's validation, which measures it from the values' offset.
+fn validity(len: usize, rng: &mut Rng) -> NullBuffer {
+    let start = if rng.bool() { 0 } else { rng.usize(..8) };
+    BooleanBuffer::collect_bool(start + len + 8, |_| rng.u8(..4) > 0).slice(start, len).into()
 }
 
 /// Views in many small buffers, in order or shuffled with repeats.

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow_array::{Array, ArrayRef, StringViewArray, UInt32Array};
-use arrow_buffer::{Buffer, NullBuffer};
+use arrow_array::{Array, ArrayRef, BooleanArray, StringViewArray, StructArray, UInt32Array};
+use arrow_buffer::{BooleanBuffer, Buffer, NullBuffer};
 use arrow_data::ArrayData;
 use arrow_schema::DataType;
 use arrow_select::take::take;
@@ -41,6 +41,18 @@ fn the_used_values_of_any_type_are_selected() {
         let array = arrow_array::DictionaryArray::new(keys, random::array(&data_type, 33_000, rng));
         let size = Codec::default().size_of(Arc::new(array));
         assert!(size < 4000, "5 keys of {data_type} took {size} bytes");
+    }
+}
+
+#[test]
+fn booleans_and_their_validity_may_start_at_different_bits() {
+    let bits = BooleanBuffer::collect_bool(24, |bit| bit % 3 > 0);
+    for (values, validity, len) in (0..8 * 8 * 17).map(|case| (case % 8, case / 8 % 8, case / 64)) {
+        let nulls = NullBuffer::new(bits.slice(validity, len));
+        let column: ArrayRef = Arc::new(BooleanArray::new(bits.slice(values, len), Some(nulls)));
+        let parent = StructArray::try_from(vec![("flag", column.clone())]).unwrap();
+        Codec::default().size_of(column);
+        Codec::default().size_of(Arc::new(parent));
     }
 }
 
