@@ -22,17 +22,26 @@ impl Validation {
     pub(super) fn build(self, array: ArrayDataBuilder) -> Result<ArrayData, ArrowError> {
         // SAFETY: the array leaves this function only after the three checks that `build` would have
         // made, or with the promise given to `Decoder::without_validation`. `is_plainly_valid` holds
-        // only of values that `validate_values` accepts.
+        // only of values that `validate_values` accepts. `validate_nulls` can refuse only a child's
+        // nulls or a wrong count of the array's own, and `NullBuffer::new` has counted those.
         let array = unsafe { array.skip_validation(true) }.build()?;
         if let Self::Full = self {
             array.validate()?;
-            array.validate_nulls()?;
+            if has_child_with_nulls(&array) {
+                array.validate_nulls()?;
+            }
             if !is_plainly_valid(&array) {
                 array.validate_values()?;
             }
         }
         Ok(array)
     }
+}
+
+/// Without one there are no nulls to check. Arrow would still make a mask with a bit for each item of a
+/// fixed-size list, and items such as those of type null take no bytes of the message.
+fn has_child_with_nulls(array: &ArrayData) -> bool {
+    array.child_data().iter().any(|child| child.null_count() > 0)
 }
 
 /// `validate` has checked the sizes and alignment of the buffers, and that the first and last offset

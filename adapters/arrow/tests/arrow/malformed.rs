@@ -1,6 +1,8 @@
 //! What cannot be sent or received, and the error for each.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
 
 use arrow_array::{Int32Array, NullArray, new_empty_array};
 use arrow_schema::DataType;
@@ -37,6 +39,7 @@ pub fn messages() -> Vec<(Message, &'static str)> {
         leaf("null"),
     ];
     let required = json!(["a", "int8", [], null, false, {}, 0]);
+    let required_items = [field("a", "fixed_list", &[1], 1), required.clone()];
     let abcd = i32::from_le_bytes(*b"abcd");
     vec![
         (Message::default(), "not a record batch"),
@@ -77,6 +80,7 @@ pub fn messages() -> Vec<(Message, &'static str)> {
         (joined(json!([1]), &[]), "no frame"),
         // Values.
         (first(&[required], &[1, 1, 1, 0], &[&[0], &[0]]), "non-nullable"),
+        (first(&required_items, &[2, 2, 1, 0, 2, 1, 0], &[&[1], &[0], &[0; 2]]), "non-nullable"),
         (one("utf8", &[&ints(&[0, 1]), &[0xff]]), "UTF8"),
         (one("utf8", &[&ints(&[0, 2]), b"a"]), "offset"),
         (one("utf8", &[&ints(&[-1, 1]), b"a"]), "offset"),
@@ -124,6 +128,25 @@ fn what_the_format_cannot_hold_is_refused_by_the_encoder() {
     let error = codec.encoder.encode(&batch_of(Arc::new(NullArray::new(1 << 32)))).unwrap_err();
     assert_error(&error, ErrorKind::InvalidInput, &["4294967296 values", "slices"]);
     codec.size_of(Arc::new(NullArray::new(3)));
+}
+
+/// These lists have 2⁴⁰ items in all, which take no bytes. To visit each would take hours.
+#[test]
+fn items_that_take_no_bytes_take_no_work() {
+    const COLUMNS: usize = 256;
+    const ROWS: u32 = 1 << 16;
+    let list =
+        [field("a", "fixed_list", &[65_535], 1), json!(["b", "null", [], null, false, {}, 0])];
+    let fields = vec![list; COLUMNS].concat();
+    let numbers = [vec![ROWS], [ROWS, 1, 0, ROWS * 65_535, 0].repeat(COLUMNS)].concat();
+    let mut validity = [0xff; ROWS as usize / 8];
+    validity[0] = 0xfe;
+    let message = message(json!([0, [{}, fields], numbers, null]), &[&validity[..]; COLUMNS]);
+
+    let (done, decoded) = mpsc::channel();
+    thread::spawn(move || drop(done.send(Decoder::new().decode(message))));
+    let batch = decoded.recv_timeout(Duration::from_secs(60)).expect("decoding goes on").unwrap();
+    assert!(batch.columns().iter().all(|column| column.null_count() == 1));
 }
 
 #[test]
