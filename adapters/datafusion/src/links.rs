@@ -31,7 +31,7 @@ pub(crate) struct Links {
 #[derive(Clone)]
 enum Link {
     Dialling,
-    Up(Endpoint),
+    Up { endpoint: Endpoint, we_dialled: bool },
     Failed { reason: String, at: Instant },
 }
 
@@ -39,7 +39,7 @@ impl Link {
     fn is_current(&self) -> bool {
         match self {
             Self::Dialling => true,
-            Self::Up(endpoint) => !endpoint.is_closed(),
+            Self::Up { endpoint, .. } => !endpoint.is_closed(),
             Self::Failed { at, .. } => at.elapsed() < REDIAL_AFTER,
         }
     }
@@ -62,7 +62,7 @@ impl Links {
     pub fn endpoints(&self) -> Vec<Endpoint> {
         let table = self.table.borrow();
         let open = table.values().filter_map(|link| match link {
-            Link::Up(endpoint) if !endpoint.is_closed() => Some(endpoint.clone()),
+            Link::Up { endpoint, .. } if !endpoint.is_closed() => Some(endpoint.clone()),
             _ => None,
         });
         open.collect()
@@ -99,7 +99,7 @@ impl Links {
             self.spawn(self.clone().dial(entry, address));
         }
         match self.settled(peer).await {
-            Some(Link::Up(endpoint)) => Ok(endpoint),
+            Some(Link::Up { endpoint, .. }) => Ok(endpoint),
             Some(Link::Failed { reason, .. }) => Err(reason),
             _ => Err("its connection ended as soon as it was made; see its log".into()),
         }
@@ -126,8 +126,8 @@ impl Links {
         let reason = match self.greet(peer, &address).await {
             Ok((endpoint, Welcome::Accepted)) => {
                 entry.connection = Some(endpoint.id());
-                self.table
-                    .send_modify(|table| drop(table.insert(peer, Link::Up(endpoint.clone()))));
+                let link = Link::Up { endpoint: endpoint.clone(), we_dialled: true };
+                self.table.send_modify(|table| drop(table.insert(peer, link)));
                 return self.answer(&endpoint).await;
             }
             Ok((endpoint, Welcome::Duplicate)) => {
@@ -195,15 +195,16 @@ impl Links {
     }
 
     /// Enters a connection that `peer` has dialled. When both dial at once, the lower id's is kept.
+    /// Otherwise a peer dials only if it has lost the last one, which may still look open from here.
     fn admit(&self, peer: Uuid, endpoint: &Endpoint) -> bool {
         self.table.send_if_modified(|table| {
             let is_wanted = match table.get(&peer) {
-                Some(Link::Up(ours)) => ours.is_closed(),
-                Some(Link::Dialling) => peer <= self.id,
-                Some(Link::Failed { .. }) | None => true,
+                Some(Link::Up { endpoint, .. }) if endpoint.is_closed() => true,
+                Some(Link::Dialling | Link::Up { we_dialled: true, .. }) => peer <= self.id,
+                Some(Link::Up { .. } | Link::Failed { .. }) | None => true,
             };
             if is_wanted {
-                table.insert(peer, Link::Up(endpoint.clone()));
+                table.insert(peer, Link::Up { endpoint: endpoint.clone(), we_dialled: false });
             }
             is_wanted
         })
@@ -233,7 +234,7 @@ impl Drop for Entry {
         self.links.table.send_if_modified(|table| {
             let is_ours = match table.get(&self.peer) {
                 Some(Link::Dialling) => self.connection.is_none(),
-                Some(Link::Up(endpoint)) => self.connection == Some(endpoint.id()),
+                Some(Link::Up { endpoint, .. }) => self.connection == Some(endpoint.id()),
                 Some(Link::Failed { .. }) | None => false,
             };
             is_ours && table.remove(&self.peer).is_some()

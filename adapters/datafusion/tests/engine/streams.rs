@@ -14,8 +14,8 @@ use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_distributed::grpc::DefaultChannelResolver;
 use datafusion_distributed::{
-    ChannelResolver, ExecuteTaskRequest, MaybeEncoded, ProducerHead, SetPlanRequest, TaskKey,
-    Worker,
+    ChannelResolver, ExecuteTaskRequest, GetWorkerInfoRequest, MaybeEncoded, ProducerHead,
+    SetPlanRequest, TaskKey, Worker,
 };
 use futures::future::try_join_all;
 use futures::stream::{self, BoxStream};
@@ -264,5 +264,34 @@ fn a_stream_outlives_its_resolver_and_then_the_connection_closes() {
         assert_eq!(count_rows(batches).await.unwrap(), 1_000_000);
         drop(client);
         until(|| worker.status().connections.is_empty()).await;
+    });
+}
+
+#[test]
+fn a_worker_that_still_holds_a_lost_connection_takes_a_new_one() {
+    run(async {
+        let (worker, mut client) = (Process::start(Kind::Ucx), Client::new(usize::MAX));
+        // The gRPC channel is made on this runtime, and the connection on one that ends.
+        let mut channel = client.ucx.get_worker_client_for_url(&worker.url()).await.unwrap();
+        channel.get_worker_info(GetWorkerInfoRequest {}).await.unwrap();
+        client
+            .session
+            .state_ref()
+            .write()
+            .config_mut()
+            .options_mut()
+            .extensions
+            .insert(datafusion_distributed::DistributedConfig::default());
+        let brief = crate::runtime();
+        let first =
+            brief.spawn(async move { (client.stream(&worker, ENDLESS).await, client, worker) });
+        let (_keeps_it_open, mut client, worker) = first.await.unwrap();
+        brief.shutdown_background();
+        until(|| client.ucx.connections().is_empty()).await;
+
+        client.query = Uuid::new_v4();
+        let batches = client.stream(&worker, "select value from range(10)").await;
+        assert_eq!(client.ucx.connections().len(), 1, "{:?}", crate::log::lines());
+        assert_eq!(count_rows(batches).await.unwrap(), 10);
     });
 }
