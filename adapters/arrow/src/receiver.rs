@@ -29,8 +29,9 @@ impl BatchReceiver {
     /// # Errors
     ///
     /// [`Reset`](ucx_comm::ErrorKind::Reset) if the producer gave up or was dropped, and otherwise as
-    /// for [`ChannelReceiver::recv_message`] and [`Decoder::decode`]. If the channel also carries
-    /// other messages, use [`recv_header`](Self::recv_header).
+    /// for [`ChannelReceiver::recv_message`] and [`Decoder::decode`]. A message that is not a batch
+    /// is lost, and gives [`Protocol`](ucx_comm::ErrorKind::Protocol): if the channel also carries
+    /// such messages, use [`recv_header`](Self::recv_header).
     ///
     /// # Cancel safety
     ///
@@ -60,6 +61,12 @@ impl BatchReceiver {
         Ok(Some(Arrival::Batch(IncomingBatch { incoming: Some(incoming), size, decoder })))
     }
 
+    /// The channel, on which you can [`reset`](ChannelReceiver::reset) the stream to tell the producer
+    /// why you give up.
+    pub fn channel(&self) -> &ChannelReceiver {
+        &self.channel
+    }
+
     /// The batches of [`recv`](Self::recv) as a stream, which ends after the first error.
     pub fn into_stream(self) -> BoxStream<'static, Result<RecordBatch>> {
         let next =
@@ -71,6 +78,7 @@ impl BatchReceiver {
 /// What [`BatchReceiver::recv_header`] found next on the channel.
 #[derive(Debug)]
 #[must_use = "dropping this puts a batch back, and declines any other message"]
+#[non_exhaustive]
 pub enum Arrival<'a> {
     /// A record batch.
     Batch(IncomingBatch<'a>),

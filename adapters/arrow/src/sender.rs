@@ -53,12 +53,15 @@ impl BatchSender {
 
     /// The channel, on which you can send messages of your own between batches,
     /// [`reset`](ChannelSender::reset) the stream with a reason, or await
-    /// [`stopped`](ChannelSender::stopped). A clone of it keeps the stream open.
+    /// [`stopped`](ChannelSender::stopped). A clone of it does not delay [`finish`](Self::finish),
+    /// but the consumer learns that this was dropped only once the clone has been too.
     pub fn channel(&self) -> &ChannelSender {
         &self.channel
     }
 
-    /// Ends the stream: the consumer gets what was sent, and then `None`.
+    /// Ends the stream: the consumer gets what was sent, and then `None`. It is not told of a
+    /// send that failed or was cancelled, so after one of those drop this, unless it can do without
+    /// that batch.
     pub fn finish(self) {
         self.channel.finish();
     }

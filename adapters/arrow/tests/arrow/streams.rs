@@ -164,6 +164,24 @@ fn only_a_finished_stream_looks_complete() {
 }
 
 #[test]
+fn a_consumer_can_say_why_it_gives_up() {
+    pair(
+        async |here| {
+            let mut batches = accept(here).await;
+            batches.recv().await.unwrap().unwrap();
+            batches.channel().reset("enough rows");
+        },
+        async |there| {
+            let mut batches = open(there, true).await;
+            batches.send(&numbers(0, 80)).await.unwrap();
+            batches.channel().stopped().await;
+            let error = batches.send(&numbers(0, 80)).await.unwrap_err();
+            assert_error(&error, ErrorKind::Reset, &["enough rows"]);
+        },
+    );
+}
+
+#[test]
 fn a_stalled_consumer_holds_up_its_producer_and_a_dropped_one_stops_it() {
     const SIZE: usize = 128 << 10;
     pair(
