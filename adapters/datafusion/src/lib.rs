@@ -18,4 +18,3 @@ pub use resolver::UcxResolver;
 pub use service::UcxService;
 /// The release of ucx-comm whose types this crate takes.
 pub use ucx_comm;
-pub use wire::WIRE_VERSION;

@@ -23,6 +23,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 ///
 /// Make one for the process, and give clones to its sessions and its worker. They share its
 /// connections, which close once the last clone, [`UcxService`] and stream have been dropped.
+///
+/// A connection is served by the tokio runtime of the query that first needed it, and a gRPC channel
+/// cannot outlive that runtime. So do not share a resolver between runtimes that come and go.
 #[derive(Clone)]
 pub struct UcxResolver {
     routes: Arc<Routes>,
@@ -41,7 +44,9 @@ impl UcxResolver {
     }
 
     /// Uses a context of your own, which is best made from
-    /// [`context_builder`](Self::context_builder).
+    /// [`context_builder`](Self::context_builder). If building it fails with
+    /// [`UcxUnavailable`](ucx_comm::ErrorKind::UcxUnavailable), [`new`](Self::new) gives a resolver
+    /// that uses gRPC.
     pub fn from_context(context: Context) -> Self {
         Self::start(Ok(context))
     }
@@ -57,7 +62,7 @@ impl UcxResolver {
 
     /// Gets gRPC channels from `connect`, for TLS, authentication or other tower layers. It is
     /// called for every request, so it should keep its channels, as the default does:
-    /// [`DefaultChannelResolver::get_channel`].
+    /// [`DefaultChannelResolver::get_channel`]. Clones that were made earlier are not changed.
     #[must_use]
     pub fn with_grpc<F>(mut self, connect: impl Fn(Url) -> F + Send + Sync + 'static) -> Self
     where
@@ -86,6 +91,9 @@ impl UcxResolver {
     }
 
     /// The open connections, one for each peer, for their transports and counters.
+    ///
+    /// Only look at them: to send, receive or close on one disturbs queries. One that you keep stays
+    /// open.
     pub fn connections(&self) -> Vec<Endpoint> {
         self.routes.links().map(|links| links.endpoints()).unwrap_or_default()
     }

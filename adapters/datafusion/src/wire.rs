@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 /// The version of this crate's wire format. Peers with none in common talk by gRPC.
-pub const WIRE_VERSION: u32 = 1;
+pub(crate) const WIRE_VERSION: u32 = 1;
 
 /// The name of the gRPC service through which a worker's listener is found.
 pub(crate) const SERVICE: &str = "ucx_comm.datafusion.Discovery";
