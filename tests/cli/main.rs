@@ -1,4 +1,4 @@
-//! `local-send-recv`, `ucx-comm-info` and the HTML report, run as a user runs them.
+//! `local-send-recv`, `ucx-comm-info`, `ucx-comm-run` and the HTML report, run as a user runs them.
 
 mod browser;
 #[path = "../support/rdma.rs"]
@@ -14,4 +14,5 @@ mod quick_start;
 mod rdma;
 mod refusals;
 mod release;
+mod run;
 mod send_recv;

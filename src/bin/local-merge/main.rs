@@ -1,13 +1,13 @@
 //! A distributed hash join, after ucx-py's `cudf-merge.py`. See `docs/local-merge.md`.
 //!
-//! A [`worker`] is one process. A [`node`] starts and watches one host's workers. The
+//! A [`worker`] is one process, and a rank of a group. A [`node`] starts and watches one host's workers. The
 //! [`conductor`] leads them through the job, directly or, across hosts, through a [`cluster`].
 
 mod args;
 mod cluster;
 mod conductor;
 mod engine;
-mod mesh;
+mod exchange;
 mod node;
 mod orders;
 mod report;
