@@ -1,14 +1,19 @@
 //! Receiving from any rank, and knowing when to stop waiting.
 
 use std::future::pending;
+use std::sync::Arc;
 
+use futures::future::join_all;
 use tokio::sync::Mutex;
 
+use super::connect;
 use super::mesh::{self, Mesh};
 use super::set::is_final;
 use super::wire::Cause;
 use crate::process::fork;
 use crate::{Error, ErrorKind, Result};
+
+const FIRST_DIALS: usize = 4;
 
 /// For one kind of receive, which endings the application has been told of.
 #[derive(Default)]
@@ -25,7 +30,7 @@ impl Arrivals {
     /// `receive` is that of the mesh's endpoints. This draws on the task's budget with tokio.
     pub(super) async fn next<T, F: Future<Output = (usize, Result<T>)>>(
         &self,
-        mesh: &Mesh,
+        mesh: &Arc<Mesh>,
         receive: impl Fn() -> F,
     ) -> Result<(usize, T)> {
         fork::check()?;
@@ -63,13 +68,33 @@ async fn unlinked_loss(mesh: &Mesh) -> Error {
     }
 }
 
-async fn nobody_is_left(mesh: &Mesh, drained: usize) -> Error {
+async fn nobody_is_left(mesh: &Arc<Mesh>, drained: usize) -> Error {
     tokio::select! {
         biased;
-        error = mesh.failed(), if drained == mesh.roster().size() - 1 => error,
+        error = mesh.failed() => match Box::pin(has_survivor(mesh, drained)).await {
+            true => pending().await,
+            false => error,
+        },
         _ = mesh.closed().wait() => match drained < mesh.links().len() {
             true => pending().await,
             false => mesh.error().unwrap_or_else(mesh::closed),
         },
     }
+}
+
+/// Only links bring news, so once all have ended, the other ranks must be dialled. Each round dials
+/// twice as many, to be quick if all are dead and to make few links if not.
+async fn has_survivor(mesh: &Arc<Mesh>, drained: usize) -> bool {
+    let mut unknown = mesh.roster().others().filter(|&rank| !mesh.is_decided(rank));
+    let mut count = FIRST_DIALS;
+    while drained >= mesh.links().len() {
+        let ranks = Vec::from_iter(unknown.by_ref().take(count));
+        if ranks.is_empty() {
+            // A rank may have dialled this one meanwhile.
+            return drained < mesh.links().len();
+        }
+        join_all(Vec::from_iter(ranks.into_iter().map(|rank| connect::link(mesh, rank)))).await;
+        count *= 2;
+    }
+    true
 }

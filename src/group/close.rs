@@ -4,13 +4,15 @@ use futures::future::{join_all, try_join_all};
 
 use super::collective::{Round, tree_barrier};
 use super::link::Link;
-use super::mesh::Mesh;
+use super::mesh::{self, Mesh};
 use super::shuffle;
 use super::wire::Control;
 use crate::Result;
 
 pub(super) async fn close(mesh: &Mesh, round: &Round<'_>) -> Result<()> {
     let delivered = round.run(deliver(mesh, round)).await;
+    // After a failure a dial may be under way, whose link nothing would close.
+    mesh.refuse_links(&mesh::closed());
     // Also after a failure, so that what the survivors have sent each other arrives.
     let closed = join_all(Vec::from_iter(mesh.links().into_iter().map(Link::close))).await;
     closed.into_iter().fold(delivered, Result::and)

@@ -133,6 +133,9 @@ async fn accept(mesh: &Arc<Mesh>, endpoint: Endpoint) -> Result<()> {
     if mesh.claim_to_accept(from) {
         link.tell(&Control::Accepted);
         start_link(mesh, link, inputs);
+    } else if mesh.is_decided(from) && mesh.link(from).is_none() {
+        // After `Crossed` it would wait for a link that will never be.
+        inputs.control.reset("it has closed, or has taken this rank for lost");
     } else {
         link.tell(&Control::Crossed);
     }

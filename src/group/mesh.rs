@@ -138,6 +138,11 @@ impl Mesh {
         (is_first || rank < self.roster.rank()) && !self.is_decided(rank)
     }
 
+    /// Ends the wait for each link that does not exist, and lets none be made.
+    pub(super) fn refuse_links(&self, error: &Error) {
+        self.links.iter().for_each(|link| drop(link.set(Err(error.clone()))));
+    }
+
     pub(super) fn claimed(&self) -> Vec<usize> {
         self.state.lock().claimed.iter().copied().collect()
     }
@@ -255,7 +260,7 @@ impl Mesh {
     pub(super) fn note_shutdown(&self) {
         let error = shutdown();
         let _ = self.error.set(error.clone());
-        self.links.iter().for_each(|link| drop(link.set(Err(error.clone()))));
+        self.refuse_links(&error);
         self.links().into_iter().for_each(Link::note_silent);
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::join_all;
+use tempfile::TempDir;
 use ucx_comm::{Error, ErrorKind, Group, Message, Result, Tag};
 
 use crate::network::Network;
@@ -131,8 +132,9 @@ fn killed_during_a_close() {
 /// a process whose own queue has gone, and which it has or has not attached in time.
 #[test]
 fn killed_while_a_link_moves_to_shared_memory() {
-    let role = Role::new(async |_, seat: Seat| {
+    let role = Role::new(async |parent, seat: Seat| {
         let context = seat.network.builder().ucx_option("TLS", "posix,tcp").build().unwrap();
+        parent.hear::<()>().await;
         let error = seat.builder().join(&context).await.unwrap_err();
         assert_lost(&error, 1 - seat.rank);
     });
@@ -151,6 +153,7 @@ fn killed_while_a_link_moves_to_shared_memory() {
             // They run in turns, so that the first to attach does so while the other is stopped.
             let mut ranks = Ranks::start(&role, 2, Network::SharedMemory);
             ranks.peers.iter().for_each(Peer::stop);
+            ranks.peers.iter().for_each(|peer| peer.tell(()));
             while queues(&ranks.peers[0]).is_disjoint(&queues(&ranks.peers[1])) {
                 ranks.peers.swap(0, 1);
                 take_turn(&ranks.peers[0], 20).await;
@@ -225,6 +228,59 @@ fn receiving_from_anyone_names_the_dead_rank_once_and_goes_on() {
         ranks.peers[0].hear::<()>().await;
         ranks.peers.remove(2).kill().await;
         ranks.join().await;
+    });
+}
+
+/// All the ranks of a group, in this process.
+async fn form<const SIZE: usize>() -> [Group; SIZE] {
+    let (network, folder) = (Network::Remote, TempDir::new().unwrap());
+    let context = network.context();
+    let seats =
+        (0..SIZE).map(|rank| Seat { rank, size: SIZE, folder: folder.path().into(), network });
+    join_all(seats.map(async |seat| seat.join_with(&context).await)).await.try_into().unwrap()
+}
+
+#[test]
+fn receiving_from_anyone_ends_with_the_last_rank_though_that_had_no_link() {
+    run(async {
+        // Rank 3 has a link only to rank 1.
+        let [zero, one, two, three] = form().await;
+        drop(one);
+        assert_lost(&zero.failed().await, 1);
+        drop(zero);
+        assert_error(&three.recv_any().await.unwrap_err(), ErrorKind::Closed, &["rank 1"]);
+
+        let send = async { two.peer(3).await?.send_message(Message::default()).await };
+        let (received, sent) = futures::join!(three.recv_any(), send);
+        assert_eq!((received.unwrap().0, sent.unwrap()), (2, ()));
+        drop(two);
+        assert_error(&three.recv_any().await.unwrap_err(), ErrorKind::Closed, &["rank 2"]);
+        let last = tokio::spawn(async move { three.recv_any().await });
+        assert_lost(&last.await.unwrap().unwrap_err(), 1);
+    });
+}
+
+#[test]
+fn a_rank_that_is_taken_for_lost_is_refused_a_link() {
+    run(async {
+        let [zero, one, two] = form().await;
+        zero.peer(2).await.unwrap().abort();
+        assert_lost(&one.failed().await, 2);
+        assert_lost(&two.failed().await, 0);
+        assert_lost(&two.peer(1).await.unwrap_err(), 1);
+    });
+}
+
+#[test]
+fn no_link_is_made_after_the_close_of_a_group_that_has_failed() {
+    run(async {
+        let [zero, one, _two] = form().await;
+        assert!(zero.barrier().now_or_never().is_none());
+        one.failed().await;
+        let (dialled, closed) = futures::join!(one.peer(2), one.close());
+        assert_error(&dialled.unwrap_err(), ErrorKind::Closed, &["group"]);
+        assert_error(&closed.unwrap_err(), ErrorKind::Reset, &["rank 0 gave up"]);
+        assert_error(&one.recv_any().await.unwrap_err(), ErrorKind::Reset, &["rank 0 gave up"]);
     });
 }
 
