@@ -227,6 +227,8 @@ fn wrong_options_are_named() {
             (Group::builder(0, 2), "an `address` or a `folder`"),
             (Group::builder(1, 2).listener(TcpListener::bind(LOOPBACK).unwrap()), "for rank 0"),
             (missing.builder(0, 2), "cannot write"),
+            (Group::builder(0, 2).address("127.0.0.1:0".parse().unwrap()), "port 0"),
+            (Group::builder(1, 2).address("127.0.0.1:0".parse().unwrap()), "port 0"),
         ] {
             assert_error(
                 &builder.join(&context).await.unwrap_err(),

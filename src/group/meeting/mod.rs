@@ -15,7 +15,7 @@ pub(super) use place::Place;
 
 use super::roster::{Member, Roster};
 use super::{Group, connect};
-use crate::{Context, Result, error};
+use crate::{Address, Context, Result, error};
 
 pub(super) struct Terms {
     pub(super) rank: usize,
@@ -39,6 +39,11 @@ pub(super) async fn form(
             Ok(Group::start(&context, Roster::new(0, 0, &[alone]), None, terms.timeout))
         }
         (_, Some(socket)) => first::lead(&context, terms, place::Opened::given(socket)?).await,
+        (Some(Place::Address(address)), None) if has_port_0(&address) => Err(error!(
+            InvalidInput,
+            "the ranks cannot find each other at port 0 of {address}; give a port, or a `folder` \
+             (UCXCOMM_FOLDER), in which rank 0 tells of a free one"
+        )),
         (Some(place), None) if terms.rank == 0 => match place.open(&terms).await? {
             Some(opened) => first::lead(&context, terms, opened).await,
             // The rank 0 that is there will say why this one cannot be.
@@ -52,6 +57,10 @@ pub(super) async fn form(
             terms.rank
         )),
     }
+}
+
+fn has_port_0(address: &Address) -> bool {
+    address.as_str().rsplit_once(':').is_some_and(|(_, port)| port.parse() == Ok(0_u16))
 }
 
 /// Makes this rank's links of the tree.
