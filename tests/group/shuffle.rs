@@ -126,8 +126,17 @@ fn an_input_that_fails_fails_every_rank() {
         let input = stream::iter((0..9).map(|to| Ok((to % 3, message(to, KIB)))).chain(ours));
         let output: Vec<_> = group.shuffle_stream(3, MIB, input).await.unwrap().collect().await;
         let error = output.last().unwrap().as_ref().unwrap_err().to_string();
-        let expected = if group.rank() == 1 { "on fire" } else { "rank 1 cut the shuffle short" };
+        let expected = if group.rank() == 1 {
+            "on fire"
+        } else {
+            "rank 1 cut the shuffle short: its input failed"
+        };
         assert!(error.contains(expected), "{error}");
+
+        let ours = (group.rank() == 1).then(|| Ok::<_, Error>((7, Message::default())));
+        let output = group.shuffle_stream(3, MIB, stream::iter(ours)).await.unwrap();
+        let kind = if group.rank() == 1 { ErrorKind::InvalidInput } else { ErrorKind::Reset };
+        assert_error(&output.try_collect::<Vec<_>>().await.unwrap_err(), kind, &["no partition 7"]);
     });
 }
 

@@ -83,8 +83,9 @@ where
         let mut input = pin!(input);
         loop {
             let Some(next) = input.next().await else { break };
-            let (partition, message) = next?;
-            writer.insert(partition, message).await?;
+            let (partition, message) = next.inspect_err(|_| writer.abort("its input failed"))?;
+            let inserted = writer.insert(partition, message).await;
+            inserted.inspect_err(|error| writer.abort(&error.to_string()))?;
         }
         Ok::<_, E>(writer.finish().await?)
     }));

@@ -100,13 +100,18 @@ impl ShuffleWriter {
         self.queues.clear();
         self.exchange.sent().await
     }
+
+    /// Fails the shuffle on every rank, unless this has finished.
+    pub(super) fn abort(&self, reason: &str) {
+        if let Some(exchange) = self.exchange.own().filter(|exchange| !exchange.is_finishing()) {
+            abort(self.group.mesh(), exchange, reason, None);
+        }
+    }
 }
 
 impl Drop for ShuffleWriter {
     fn drop(&mut self) {
-        if let Some(exchange) = self.exchange.own().filter(|exchange| !exchange.is_finishing()) {
-            abort(self.group.mesh(), exchange, "its writer was dropped before `finish`", None);
-        }
+        self.abort("its writer was dropped before `finish`");
     }
 }
 
