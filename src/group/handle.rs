@@ -44,6 +44,9 @@ use crate::{Channel, Context, Endpoint, Error, Listener, Message, Result, error}
 /// A collective fails with `InvalidInput` before it begins if an argument is wrong, and with `Closed`
 /// after [`close`](Self::close). Any other error, and **dropping one that has begun**,
 /// [fails the group](Self::failed) on every rank, since the others would wait for ever.
+///
+/// Ranks that differ fail the group once one receives the other's message. If all only wait, as when
+/// each names another as the root, nothing is noticed: a collective has no time-out of its own.
 #[derive(Clone)]
 pub struct Group(Arc<ProcessBound<Inner>>);
 
@@ -139,6 +142,9 @@ impl Group {
     /// loss that failed the group, if that rank had no link. Later calls go on with the survivors, and
     /// fail once none is left or the group is closed. [`OutOfMemory`](crate::ErrorKind::OutOfMemory)
     /// leaves the message queued.
+    ///
+    /// A rank that waits in [`close`](Self::close) has not ended, so tell the receiver by a message
+    /// when there are no more. In a group of one, this waits until the group is closed.
     ///
     /// # Cancel safety
     ///
@@ -301,7 +307,8 @@ impl Group {
     }
 
     /// Waits for the group to fail, and gives the error with which its collectives and shuffles then do.
-    /// It names the rank. Links between the survivors go on working.
+    /// It names the rank. Links between the survivors go on working. For a group that closes well, this
+    /// never returns.
     ///
     /// | Kind | The rank |
     /// |---|---|
@@ -327,7 +334,8 @@ impl Group {
 
     /// Waits until every rank has called it and all that any rank sent has arrived, so that each may
     /// exit. Await your own sends first. What has arrived can still be received, and a shuffle whose
-    /// writer has not finished is cut short.
+    /// writer has not finished is cut short. One whose writer has finished still needs room, so **drop
+    /// each [`ShuffleReader`] that you have stopped reading**, or this may wait for ever.
     ///
     /// To the others, a rank that exits or drops its last clone without this is lost.
     ///
