@@ -57,7 +57,7 @@ pub async fn dial(node: &Shared, target: Target, seed: u64) -> Outcome<()> {
         endpoint.abort();
         return Ok(());
     }
-    let ended = tokio::time::timeout(PATIENCE / 2, traffic).await;
+    let ended = tokio::time::timeout(*PATIENCE / 2, traffic).await;
     ended.unwrap_or_else(|_| panic!("{endpoint:?} hung, with {:?}", endpoint.stats()))?;
     endpoint.close().await?;
     node.supervisor.tell(Event::Closed(seed));
