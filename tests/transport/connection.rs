@@ -9,7 +9,8 @@ use super::*;
 fn both_ends_agree_on_the_addresses() {
     pair(
         async |Side { endpoint, peer, .. }| {
-            assert!(endpoint.local_addr().ip().is_loopback());
+            let listening = Rdma::chosen().map_or([127, 0, 0, 1].into(), |rdma| rdma.address);
+            assert_eq!(endpoint.local_addr().ip(), listening);
             assert_eq!(peer.try_hear().await, Some((endpoint.peer_addr(), endpoint.local_addr())));
         },
         async |Side { endpoint, peer, .. }| {

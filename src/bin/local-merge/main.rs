@@ -14,7 +14,6 @@ mod report;
 mod worker;
 mod workload;
 
-use std::net::Ipv4Addr;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -44,7 +43,7 @@ async fn launch() -> Result<()> {
         Cluster::conduct(&args, job).await?
     } else {
         let plan = NodePlan::new(&args)?;
-        let address = args.listen_address.unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let address = args.listen_address.map_or_else(tools::own_address, Ok)?;
         let mut node = Node::start(&plan, job, 0..plan.workers, plan.workers, address).await?;
         let outcome = conductor::conduct(&mut node, job, vec![plan.summary()]).await?;
         node.dismiss().await?;
