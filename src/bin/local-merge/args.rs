@@ -64,8 +64,8 @@ pub struct Args {
     #[arg(long)]
     pub fetch_ucx: bool,
 
-    /// The address to listen on [default: loopback on one host; ucx-py's choice for a server; for
-    /// a node, the one from which it reaches the server]
+    /// The address to listen on [default: loopback on one host, or the RDMA device's if only that is
+    /// allowed; ucx-py's choice for a server; for a node, the one from which it reaches the server]
     #[arg(short, long, value_name = "IP", value_parser = reachable, help_heading = HOSTS)]
     pub listen_address: Option<IpAddr>,
 
