@@ -16,7 +16,7 @@ pub use bindings::*;
 pub use load::{LoadError, OLDEST, Ucx, Version, load};
 pub use search::{Origin, cache_dir};
 
-use libc::{FILE, sockaddr, sockaddr_storage, socklen_t};
+use libc::{FILE, off_t, sockaddr, sockaddr_storage, socklen_t};
 
 /// A `va_list` argument arrives as one pointer on both x86-64 and AArch64.
 #[allow(non_camel_case_types)]

@@ -6,6 +6,7 @@
 use std::error::Error;
 
 const HEADERS: &str = "
+#include <ucm/api/ucm.h>
 #include <ucp/api/ucp.h>
 #include <ucs/async/async_fwd.h>
 #include <ucs/debug/debug.h>
@@ -13,16 +14,18 @@ const HEADERS: &str = "
 ";
 
 const FUNCTIONS: &[&str] = &[
+    "ucm_((un)?set_event_handler|set_external_event)",
     "ucp_(get_version|init_version|cleanup|context_query|context_print_info)",
     "ucp_config_(read|modify|release)",
-    "ucp_worker_(create|destroy|query|progress|arm|get_efd|release_address|set_am_recv_handler)",
+    "ucp_worker_(create|destroy|query|progress|arm|flush_nbx|get_efd|release_address|set_am_recv_handler)",
     "ucp_listener_(create|destroy|query|reject)",
     "ucp_conn_request_query",
     "ucp_ep_(create|query|close_nbx|flush_nbx)",
-    "ucp_(am_send|tag_send|tag_recv|tag_msg_recv|stream_send|stream_recv)_nbx",
+    "ucp_(am_send|tag_send|tag_recv|tag_msg_recv|stream_send|stream_recv|get|put)_nbx",
     "ucp_tag_probe_nb",
     "ucp_request_(cancel|free)",
     "ucp_mem_(map|unmap)",
+    "ucp_(rkey_pack|rkey_buffer_release|ep_rkey_unpack|rkey_destroy)",
     "ucp_dt_create_generic",
     "ucs_(status_string|async_(modify|remove)_handler|debug_disable_signal|log_push_handler)",
 ];
@@ -46,8 +49,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .allowlist_type(TYPES.join("|"))
         .allowlist_var("UCP_API_(MAJOR|MINOR)")
         // These differ between architectures; `lib.rs` supplies them.
-        .blocklist_type("sockaddr.*|sa_family_t|_?_?socklen_t|.*va_list.*|FILE|_IO_.*|__off(64)?_t")
-        .raw_line("use super::{__va_list_tag, FILE, sockaddr, sockaddr_storage, socklen_t};")
+        .blocklist_type("sockaddr.*|sa_family_t|_?_?socklen_t|.*va_list.*|FILE|_IO_.*|_*off(64)?_t")
+        .raw_line("use super::{__va_list_tag, FILE, off_t, sockaddr, sockaddr_storage, socklen_t};")
         .dynamic_library_name("Api")
         .dynamic_link_require_all(true)
         .prepend_enum_name(false)
