@@ -11,6 +11,7 @@ mod copied;
 mod data_port;
 mod endpoints;
 mod listeners;
+mod memory_hooks;
 mod payload;
 mod process;
 pub(crate) mod queue;

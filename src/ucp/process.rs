@@ -59,6 +59,7 @@ pub(crate) fn load() -> Result<&'static Ucx> {
         // SAFETY: no context exists yet, so no other thread is logging.
         unsafe { (ucx.api.ucs_log_push_handler)(Some(log)) };
     }
+    super::memory_hooks::test_once(&ucx.api);
     // SAFETY: the handler is a plain function. Registered after the load, it runs before UCX's
     // destructors.
     unsafe { libc::atexit(at_exit) };
