@@ -55,6 +55,12 @@ async fn the_programs_flags_are_its_own() {
 }
 
 #[tokio::test]
+async fn mpiruns_flag_for_the_number_of_ranks_is_taken() {
+    let output = run(program(LAUNCHER).args(["-np", "2", "printf", "%s", "-np"])).await;
+    assert_eq!(sorted(&output.succeeded().stdout), ["[0] -np", "[1] -np"]);
+}
+
+#[tokio::test]
 async fn lines_are_neither_mixed_nor_lost() {
     let output = run(&mut ranks(4, r"seq 20000; printf '%0100000d\377\n' $RANK")).await;
     for rank in 0..4 {

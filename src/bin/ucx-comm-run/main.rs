@@ -48,10 +48,20 @@ struct Args {
 }
 
 fn main() -> ExitCode {
-    launch(&Args::parse()).unwrap_or_else(|error| {
+    launch(&Args::parse_from(arguments())).unwrap_or_else(|error| {
         eprintln!("error: {}", tools::describe(&error));
         ExitCode::FAILURE
     })
+}
+
+/// Takes `-np` for `-n`, as `mpirun` does. Clap would read it as `-n p`.
+fn arguments() -> Vec<OsString> {
+    let mut all = Vec::from_iter(std::env::args_os());
+    let is_flag = |word: &&mut OsString| word.as_encoded_bytes().starts_with(b"-") && *word != "--";
+    if let Some(flag) = all.iter_mut().skip(1).take_while(is_flag).find(|flag| *flag == "-np") {
+        *flag = "-n".into();
+    }
+    all
 }
 
 fn launch(args: &Args) -> Result<ExitCode> {
