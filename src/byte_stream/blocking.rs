@@ -16,6 +16,10 @@ use crate::{Result, error};
 /// [`spin`](crate::ContextBuilder::spin) and only while that pays, and then sleeps. As a [`BufRead`]
 /// it gives the bytes where they arrived, with no copy. Dropping it makes the peer's writes fail.
 ///
+/// On one host, a thread that does little but read takes the place of the context's driver for its
+/// connection, which saves a wake-up and takes one more file descriptor. When it stops, tasks that
+/// wait on that connection may be held up for a few milliseconds, once.
+///
 /// # Errors
 ///
 /// A read gives 0 only at a clean end. It fails with [`io::ErrorKind::ConnectionReset`] if the stream
@@ -44,11 +48,8 @@ impl BlockingReader {
         if half.try_fill() {
             return Ok(());
         }
-        let deadline = deadline(*timeout);
-        if waiter.spin(deadline, || half.try_fill().then_some(())).is_some() {
-            return Ok(());
-        }
-        waiter.block_on(deadline, |cx| half.poll_fill(cx)).unwrap_or_else(|| {
+        let check = |half: &mut ReadHalf| half.try_fill().then_some(Ok(()));
+        waiter.receive(deadline(*timeout), half, check, ReadHalf::poll_fill).unwrap_or_else(|| {
             half.stop_waiting();
             let (peer, limit) =
                 (half.channel().peer.route().peer_addr, timeout.unwrap_or_default());

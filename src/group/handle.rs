@@ -16,6 +16,7 @@ use super::roster::Roster;
 use super::wire::{Call, Operation};
 use super::{GroupBuilder, ShuffleReader, ShuffleWriter, close, connect, shuffle};
 use crate::process::fork::{self, ProcessBound};
+use crate::progress::pace;
 use crate::{Channel, Context, Endpoint, Error, Listener, Message, Result, error};
 
 /// The processes of one job, numbered from 0. Clones name the same, and any task can use them.
@@ -179,7 +180,7 @@ impl Group {
     /// Not cancel-safe: dropping it fails the group.
     pub async fn barrier(&self) -> Result<()> {
         let round = self.begin(Operation::Barrier, 0).await?;
-        round.run(collective::barrier(&round)).await
+        round.run(pace::for_one_peer(collective::barrier(&round))).await
     }
 
     /// Gives every rank the message of `root`. The others' `message` is ignored.

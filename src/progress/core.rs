@@ -25,6 +25,10 @@ pub(crate) struct Core {
     spinning: bool,
     /// A task has progressed the worker since the loop last looked.
     spun: bool,
+    /// A thread is in a wait in which it sleeps on the descriptor, and so serves the tasks too.
+    has_keeper: bool,
+    /// One has been at work since the loop last looked.
+    kept: bool,
     /// Something has happened since the loop last looked.
     active: bool,
     /// Something has happened that a sleeping loop may need to know.
@@ -53,6 +57,7 @@ pub(super) enum Watch {
 pub(super) enum Visit {
     Stopped,
     LeftToTasks,
+    LeftToKeeper,
     Polled { busy: bool, woke_a_task: bool, used_device: bool, awaited: Awaited },
 }
 
@@ -81,6 +86,8 @@ impl Core {
             watch: Watch::Polling,
             spinning: false,
             spun: false,
+            has_keeper: false,
+            kept: false,
             active: false,
             changed: false,
             signalled: false,
@@ -141,6 +148,10 @@ impl Core {
             self.watch = Watch::Armed;
             return Some(Visit::Stopped);
         }
+        if std::mem::take(&mut self.kept) && self.awaited() != Awaited::Transfer {
+            (self.watch, self.spun) = (Watch::Standby, false);
+            return Some(Visit::LeftToKeeper);
+        }
         if self.spinning || (std::mem::take(&mut self.spun) && self.awaited() == Awaited::Nothing) {
             self.watch = Watch::Standby;
             return Some(Visit::LeftToTasks);
@@ -167,8 +178,8 @@ impl Core {
         if self.worker.is_none() {
             return Arming::Armed;
         }
-        if self.is_held() || self.active || self.signalled || self.spinning || !self.jobs.is_empty()
-        {
+        let is_tended = self.spinning || self.kept;
+        if self.is_held() || self.active || self.signalled || is_tended || !self.jobs.is_empty() {
             return Arming::Busy;
         }
         let try_arming = |core: &mut Self| core.worker.as_mut().is_some_and(Worker::arm);
@@ -181,6 +192,38 @@ impl Core {
         };
         (self.watch, self.changed) = (watch, false);
         arming
+    }
+
+    /// Says whether the calling thread is to be the keeper, until it stops. A network worker has none,
+    /// since other connections would depend on it.
+    pub(super) fn start_keeping(&mut self) -> bool {
+        self.turns_cheaply() && !std::mem::replace(&mut self.has_keeper, true)
+    }
+
+    /// Unless the keeper is likely to be `back_soon`, the loop takes over at once.
+    pub(super) fn stop_keeping(&mut self, back_soon: bool) {
+        (self.has_keeper, self.kept) = (false, back_soon);
+        self.changed |= !back_soon;
+    }
+
+    /// Arms the worker for its keeper, unless it needs the loop.
+    pub(super) fn arm_for_keeper(&mut self) -> Arming {
+        if self.spinning || self.awaited() == Awaited::Transfer {
+            return Arming::Refused;
+        }
+        // This may take a signal from a loop that sleeps, which is therefore called.
+        self.changed |= matches!(self.watch, Watch::Armed | Watch::Stalled);
+        self.kept = true;
+        // The first refusal is usually the signal that woke it.
+        for _ in 0..2 {
+            if self.worker.as_mut().is_some_and(Worker::arm) {
+                return Arming::Armed;
+            }
+            if self.turn() {
+                return Arming::Busy;
+            }
+        }
+        Arming::Refused
     }
 
     /// While the worker is held, the loop forgets it. Letting it go calls the loop.
@@ -305,10 +348,21 @@ impl Core {
         }
         let calls = match self.watch {
             Watch::Armed | Watch::Stalled => true,
-            Watch::Standby => self.awaited() != Awaited::Nothing,
+            Watch::Standby => self.ends_standby(),
             Watch::Polling => false,
         };
         calls.then(|| std::mem::replace(&mut self.watch, Watch::Polling))
+    }
+
+    #[inline]
+    fn ends_standby(&mut self) -> bool {
+        let ends = match self.awaited() {
+            Awaited::Nothing => false,
+            Awaited::Message => !self.has_keeper,
+            Awaited::Transfer | Awaited::GpuTransfer => true,
+        };
+        self.kept &= !ends;
+        ends
     }
 
     #[inline(always)]

@@ -4,14 +4,14 @@
 //! back. So a round costs nothing for idle peers.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::core::{Arming, Visit};
-use super::engine::{Call, Driver, Engine};
+use super::engine::{Call, Driver, Engine, Invitation};
 use super::pace::{self, Competition};
 use super::spin::{Awaited, SpinPolicy};
 use crate::process::{fork, yielding};
@@ -28,16 +28,17 @@ const LONGEST_STALL: Duration = Duration::from_millis(100);
 /// The loop runs until the last clone of the result has been dropped.
 pub(super) fn start(runtime: &Handle, spin: Duration) -> Driver {
     let (caller, calls) = unbounded_channel();
-    let invites_spinning = Arc::new(AtomicBool::new(!spin.is_zero()));
+    let invitation = Arc::new(Invitation::default());
+    invitation.to_all.store(!spin.is_zero(), Ordering::Relaxed);
     let progress = Loop {
         calls,
         active: Vec::new(),
         policy: SpinPolicy::new(spin, Instant::now()),
         competition: Competition::default(),
-        invites_spinning: invites_spinning.clone(),
+        invitation: invitation.clone(),
     };
     runtime.spawn(fork::task(progress.run()));
-    Driver::new(caller, invites_spinning, spin)
+    Driver::new(caller, invitation, spin)
 }
 
 struct Loop {
@@ -46,8 +47,7 @@ struct Loop {
     active: Vec<Active>,
     policy: SpinPolicy,
     competition: Competition,
-    /// Whether a task that has to wait may poll its worker itself.
-    invites_spinning: Arc<AtomicBool>,
+    invitation: Arc<Invitation>,
 }
 
 struct Active {
@@ -58,6 +58,8 @@ struct Active {
     on_gpu: bool,
     /// How often in a row UCX has refused to be armed.
     refusals: u32,
+    /// The descriptor's signals are left to a thread. They must be heard again before it is armed.
+    has_muted: bool,
 }
 
 /// What one round of the active workers has found.
@@ -106,6 +108,7 @@ impl Loop {
                 resting_until: None,
                 on_gpu: false,
                 refusals: 0,
+                has_muted: false,
             }),
             Call::Resting(engine) => {
                 let called = self.active.iter_mut().find(|one| Arc::ptr_eq(&one.engine, &engine));
@@ -120,6 +123,9 @@ impl Loop {
             self.answer(call);
         }
         let start = Instant::now();
+        if pace::has_spun_for_one_peer() {
+            self.policy.forget_wait();
+        }
         let mut now = start;
         let round = loop {
             let round = self.poll_all(now);
@@ -155,6 +161,10 @@ impl Loop {
             match one.engine.visit(sharing) {
                 Visit::Stopped => return false,
                 Visit::LeftToTasks => one.resting_until = Some(now + STANDBY),
+                Visit::LeftToKeeper => {
+                    one.engine.mute(true);
+                    (one.resting_until, one.has_muted) = (Some(now + STANDBY), true);
+                }
                 Visit::Polled { busy, woke_a_task, used_device, awaited } => {
                     one.on_gpu |= used_device;
                     if busy {
@@ -180,6 +190,9 @@ impl Loop {
                 return true;
             }
             one.on_gpu = false;
+            if std::mem::take(&mut one.has_muted) {
+                one.engine.mute(false);
+            }
             let may_stall = one.refusals >= REFUSALS && idle > STANDBY;
             match one.engine.arm(may_stall) {
                 Arming::Armed => return false,
@@ -193,7 +206,8 @@ impl Loop {
 
     /// A task that polls one worker keeps the loop from the others, and the core from other threads.
     fn invite(&self, now: Instant, polled: usize) {
-        let invites = polled <= 1 && self.policy.pays() && !self.competition.is_recent(now);
-        self.invites_spinning.store(invites, Ordering::Relaxed);
+        let pays = self.policy.pays() && !self.competition.is_recent(now);
+        self.invitation.to_all.store(pays && polled <= 1, Ordering::Relaxed);
+        self.invitation.for_one_peer.store(pays, Ordering::Relaxed);
     }
 }

@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 use async_task::Runnable;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
 use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::task::coop::unconstrained;
 
@@ -37,23 +37,41 @@ pub(crate) struct Engine {
     driver: ProcessBound<Driver>,
     runtime: Handle,
     stopping: Notify,
+    descriptor: Weak<OwnedFd>,
+    muted: watch::Sender<bool>,
 }
 
 /// The way to an engine's progress loop.
 #[derive(Clone)]
 pub(super) struct Driver {
     calls: UnboundedSender<Call>,
-    invites_spinning: Arc<AtomicBool>,
+    invitation: Arc<Invitation>,
     spin: Duration,
+}
+
+/// Whether a task that has to wait may poll its worker itself.
+#[derive(Default)]
+pub(super) struct Invitation {
+    pub(super) to_all: AtomicBool,
+    /// See [`pace::for_one_peer`].
+    pub(super) for_one_peer: AtomicBool,
+}
+
+impl Invitation {
+    #[inline]
+    fn accept(&self) -> bool {
+        (self.for_one_peer.load(Ordering::Relaxed) && pace::spins_for_one_peer())
+            || self.to_all.load(Ordering::Relaxed)
+    }
 }
 
 impl Driver {
     pub(super) fn new(
         calls: UnboundedSender<Call>,
-        invites_spinning: Arc<AtomicBool>,
+        invitation: Arc<Invitation>,
         spin: Duration,
     ) -> Self {
-        Self { calls, invites_spinning, spin }
+        Self { calls, invitation, spin }
     }
 }
 
@@ -97,7 +115,7 @@ impl Engine {
         poller: &Arc<Poller>,
         burst: u32,
     ) -> Result<(Arc<Self>, JoinHandle<()>)> {
-        let descriptor = worker.descriptor().map_err(|cause| {
+        let descriptor = worker.descriptor().map(Arc::new).map_err(|cause| {
             error!(Other from cause, "cannot wait on a UCX worker: {cause}; check the limit on open files")
         })?;
         let engine = Arc::new_cyclic(|this| Self {
@@ -107,6 +125,8 @@ impl Engine {
             driver: ProcessBound::new(poller.assign()),
             runtime: poller.runtime().clone(),
             stopping: Notify::new(),
+            descriptor: Arc::downgrade(&descriptor),
+            muted: watch::Sender::new(false),
         });
         ucp::freeze_at_exit(Arc::<Self>::downgrade(&engine));
         // Made here, so that the worker is shut down even if the task is never polled.
@@ -119,24 +139,44 @@ impl Engine {
         Ok((engine, task))
     }
 
-    /// Calls the loop whenever the worker's descriptor becomes readable, until the engine is stopped.
-    async fn pass_on_signals(&self, descriptor: OwnedFd) {
-        let descriptor = match ucp::watch(descriptor) {
-            Ok(descriptor) => descriptor,
-            Err(cause) => return tracing::error!("cannot wait on a UCX worker: {cause}"),
-        };
-        let mut stopped = pin!(self.stopping.notified());
+    /// Calls the loop whenever the worker's descriptor becomes readable and is not muted, until the
+    /// engine is stopped.
+    async fn pass_on_signals(&self, descriptor: Arc<OwnedFd>) {
+        let (mut stopped, mut muted) = (pin!(self.stopping.notified()), self.muted.subscribe());
         loop {
-            self.lock().note_signal();
+            let is_heard = !*muted.borrow_and_update();
             tokio::select! {
                 biased;
                 () = &mut stopped => return,
-                ready = descriptor.readable() => match ready {
-                    Ok(mut ready) => ready.clear_ready(),
-                    Err(_) => return,
-                },
+                _ = muted.changed() => {}
+                () = self.listen(&descriptor), if is_heard => return,
             }
         }
+    }
+
+    /// The runtime watches `descriptor` until this is dropped.
+    async fn listen(&self, descriptor: &Arc<OwnedFd>) {
+        let descriptor = match ucp::watch(descriptor.clone()) {
+            Ok(descriptor) => descriptor,
+            Err(cause) => return tracing::error!("cannot wait on a UCX worker: {cause}"),
+        };
+        loop {
+            self.lock().note_signal();
+            match descriptor.readable().await {
+                Ok(mut ready) => ready.clear_ready(),
+                Err(_) => return,
+            }
+        }
+    }
+
+    /// Keeps the descriptor from waking the runtime, or lets it again.
+    pub(super) fn mute(&self, on: bool) {
+        self.muted.send_if_modified(|muted| std::mem::replace(muted, on) != on);
+    }
+
+    /// `None` once the engine has stopped.
+    pub(super) fn descriptor(&self) -> Option<Arc<OwnedFd>> {
+        self.descriptor.upgrade()
     }
 
     #[inline]
@@ -239,7 +279,7 @@ impl Engine {
         let Phase::Turning { spins, busy, clock } = phase else {
             let wants = pace::has_thread_to_itself(std::ptr::from_ref(self).addr())
                 && mode == WaitMode::Spin
-                && self.driver.invites_spinning.load(Ordering::Relaxed);
+                && self.driver.invitation.accept();
             let spins = core.start_spinning(wants);
             let busy = if spins { core.burst(1) } else { core.turns_cheaply() && core.turn() };
             *phase = Phase::Turning { spins, busy, clock: None };

@@ -35,6 +35,10 @@ thread_local! {
     static YIELDED_AT: Cell<Option<Instant>> = const { Cell::new(None) };
     /// The worker of this thread's last wait, and how many more waits are not to spin.
     static LAST_WAIT: Cell<(usize, u32)> = const { Cell::new((0, 0)) };
+    /// The running task waits [`for_one_peer`].
+    static FOR_ONE_PEER: Cell<bool> = const { Cell::new(false) };
+    /// Such a task has spun since a loop last ran on this thread.
+    static SPUN_FOR_ONE_PEER: Cell<bool> = const { Cell::new(false) };
     static IN_JOB: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -80,9 +84,36 @@ pub(super) fn resumed() {
 #[inline]
 pub(super) fn has_thread_to_itself(worker: usize) -> bool {
     let (last, abstain) = LAST_WAIT.get();
-    let abstain = if last == worker { abstain.saturating_sub(1) } else { abstain.max(2) };
+    let is_alone = last == worker || FOR_ONE_PEER.get();
+    let abstain = if is_alone { abstain.saturating_sub(1) } else { abstain.max(2) };
     LAST_WAIT.set((worker, abstain));
     abstain == 0
+}
+
+/// Runs `steps`, which wait for one peer at a time, and hold up no other meanwhile. So each wait may
+/// spin on its worker, though others are active.
+pub(crate) async fn for_one_peer<T>(steps: impl Future<Output = T>) -> T {
+    let mut steps = std::pin::pin!(steps);
+    std::future::poll_fn(|cx| {
+        let outer = FOR_ONE_PEER.replace(true);
+        let output = steps.as_mut().poll(cx);
+        FOR_ONE_PEER.set(outer);
+        output
+    })
+    .await
+}
+
+/// Whether a wait that is about to spin is [`for_one_peer`].
+#[inline]
+pub(super) fn spins_for_one_peer() -> bool {
+    let spins = FOR_ONE_PEER.get();
+    SPUN_FOR_ONE_PEER.set(spins);
+    spins
+}
+
+/// Whether one has spun since this was last asked.
+pub(super) fn has_spun_for_one_peer() -> bool {
+    SPUN_FOR_ONE_PEER.take()
 }
 
 /// [`poll_proceed`], to be awaited.

@@ -89,6 +89,11 @@ impl SpinPolicy {
         self.wait.as_ref().map_or(Duration::ZERO, |wait| now - wait.start)
     }
 
+    /// The present wait was none: a task has been polling for itself, and that counts as work.
+    pub(super) fn forget_wait(&mut self) {
+        self.wait = None;
+    }
+
     /// Notes that something has happened.
     pub(super) fn busy(&mut self, now: Instant) {
         let Some(Wait { start, window }) = self.wait.take() else { return };

@@ -44,6 +44,7 @@ use std::ffi::CStr;
 use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use socket2::{SockAddr, SockAddrStorage};
 use tokio::io::Interest;
@@ -106,8 +107,8 @@ pub(crate) fn serves_one_gpu() -> bool {
 }
 
 /// Has the current runtime watch a worker's descriptor.
-pub(crate) fn watch(descriptor: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: an `OwnedFd` stays open, and the same, until it is dropped.
+pub(crate) fn watch(descriptor: Arc<OwnedFd>) -> std::io::Result<AsyncFd<Arc<OwnedFd>>> {
+    // SAFETY: an `OwnedFd` stays open, and the same, until its last owner drops it.
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
 }
 

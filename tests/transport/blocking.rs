@@ -124,6 +124,54 @@ fn tasks_are_served_while_a_thread_reads_the_same_connection() {
     );
 }
 
+/// After many quick reads a thread sleeps on the worker itself, and the loop stands by.
+#[test]
+fn the_loop_takes_over_whenever_a_busy_reader_stops() {
+    const PHASES: u64 = 10;
+    const ROUNDS: u8 = 200;
+    threads().configure(|builder| builder.spin(Duration::ZERO)).run(
+        async |Side { endpoint, .. }| {
+            let (mut reader, mut writer) = open(endpoint).await;
+            let rounds = |reader: &mut BlockingReader, writer: &mut BlockingWriter| {
+                for round in 0..ROUNDS {
+                    writer.write_all(&[round]).unwrap();
+                    assert_eq!(read_byte(reader).unwrap(), round);
+                }
+            };
+            for seed in 0..PHASES {
+                // It is asleep from before the reads, so nothing that it does calls the loop.
+                let mut waiting = std::pin::pin!(endpoint.recv_message());
+                assert!(futures::poll!(&mut waiting).is_pending());
+                rounds(&mut reader, &mut writer);
+                writer.write_all(&[0]).unwrap();
+                assert_message(&waiting.await.unwrap(), seed, &PATHS);
+            }
+            rounds(&mut reader, &mut writer);
+            reader.set_timeout(Some(SHORT));
+            assert_eq!(read_byte(&mut reader).unwrap_err().kind(), io::ErrorKind::TimedOut);
+            reader.set_timeout(None);
+            writer.write_all(&[0]).unwrap();
+            rounds(&mut reader, &mut writer);
+            // Nothing arrives to wake this read.
+            let resetting = thread::spawn(move || writer.reset("enough"));
+            assert_eq!(read_byte(&mut reader).unwrap_err().kind(), io::ErrorKind::ConnectionReset);
+            resetting.join().unwrap();
+        },
+        async |Side { endpoint, .. }| {
+            let (mut reader, mut writer) = accept(endpoint).await;
+            for phase in 0..PHASES + 2 {
+                for _ in 0..ROUNDS {
+                    writer.write_all(&[read_byte(&mut reader).unwrap()]).unwrap();
+                }
+                assert_eq!(read_byte(&mut reader).is_ok(), phase <= PHASES);
+                if phase < PHASES {
+                    endpoint.send_message(message(phase, &PATHS)).await.unwrap();
+                }
+            }
+        },
+    );
+}
+
 #[test]
 fn a_stream_that_was_read_as_async_keeps_its_unread_bytes() {
     threads().run(
