@@ -118,6 +118,8 @@ impl ContextBuilder {
         host_pool(options: PoolOptions) => config.host_pool;
         /// The options of [`Context::shared_pool`].
         shared_pool(options: PoolOptions) => config.shared_pool;
+        /// The options of [`Context::shared_device_pool`].
+        shared_device_pool(options: PoolOptions) => config.shared_device_pool;
         /// How many bytes one peer may hold on loan; past that, sends copy. 4 GiB by default.
         max_lent(bytes: usize) => config.max_lent;
         /// How much staging memory may be in use, on each GPU and on the host, before sends to Rust

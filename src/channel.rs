@@ -298,6 +298,12 @@ impl ChannelReceiver {
         Ok(taken.map(|taken| Incoming::new(taken, Connection::Native(peer.clone()))))
     }
 
+    /// From now on, mid-size messages from this host may be views of the sender's buffer, and not copies.
+    /// It is for channels that last as long as their connection.
+    pub(crate) fn read_in_place(&self) {
+        self.half.peer.read_in_place(self.half.id);
+    }
+
     /// See [`ChannelSender::reset`].
     pub fn reset(&self, reason: &str) {
         self.half.peer.reset_channel(self.half.id, reason);

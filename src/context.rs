@@ -8,12 +8,14 @@ use tokio::runtime::{self, Handle};
 use tokio::task::coop::unconstrained;
 
 use crate::connection::{Config, Resources, dial, resolve};
+use crate::memory::{Lease, Location};
 use crate::process::fork::{self, ProcessBound};
 use crate::progress::shutdown;
 use crate::ucp::rdma;
 use crate::{
-    ContextBuilder, DevicePool, Endpoint, EndpointStats, Foreign, HostPool, Listener, Result,
-    Scope, Setting, StagingStats, ToAddress, error, ucp,
+    Access, BufferError, ContextBuilder, DevicePool, Endpoint, EndpointStats, Foreign, Grant,
+    HostPool, Listener, RecvBuffer, Result, Scope, SendBuffer, Setting, StagingStats, ToAddress,
+    error, ucp,
 };
 
 /// UCX, set up for this process. Most programs need one; clones name the same.
@@ -123,6 +125,70 @@ impl Context {
         self.resources.device_pool()
     }
 
+    /// A pool whose buffers, once frozen, are lent to a Rust peer on this host, not copied: its
+    /// [`DeviceFrame`](crate::DeviceFrame) is a view of the same GPU memory. That goes for a tag, or for a
+    /// message all of whose device frames are from this pool, if the receiver leaves them to land where
+    /// they do by default. The send still waits for its receive, and for the work queued on the frames.
+    ///
+    /// Memory returns to the pool when the last holder, in any process, has dropped it or died. A view stays
+    /// valid and unchanged after its lender has exited or been killed. The borrower maps the whole slab
+    /// around it, and CUDA cannot make that read-only.
+    ///
+    /// # Errors
+    ///
+    /// As for [`device_pool`](Self::device_pool).
+    pub fn shared_device_pool(&self) -> Result<&DevicePool> {
+        self.resources.shared_device_pool()
+    }
+
+    /// Lets peers [`get`](Endpoint::get) from `buffer`, [`put`](Endpoint::put) to it, or both, until the
+    /// grant is [revoked](Grant::revoke). Nothing is copied or sent.
+    ///
+    /// To expose part of a large cache, pass a [`Slice`](crate::Slice) or [`Pages`](crate::Pages) of a
+    /// [registered](Foreign::register) [`Foreign`]. Peers then see only those bytes, end to end, with offsets
+    /// from zero. Device memory is reached only after the work that is now queued on its stream.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with the buffer, if pages that can be written
+    /// overlap.
+    pub fn expose<B: RecvBuffer>(
+        &self,
+        mut buffer: B,
+        access: Access,
+    ) -> Result<Grant<B>, BufferError<B>> {
+        let location =
+            if access == Access::Read { Ok(buffer.location()) } else { buffer.location_mut() };
+        self.grant(buffer, location, access)
+    }
+
+    /// Like [`expose`](Self::expose) with [`Access::Read`], for a buffer that may be immutable, such as
+    /// `Bytes` or a [`Frame`](crate::Frame).
+    ///
+    /// # Errors
+    ///
+    /// Only in a forked child.
+    pub fn expose_read_only<B: SendBuffer>(
+        &self,
+        mut buffer: B,
+    ) -> Result<Grant<B>, BufferError<B>> {
+        let location = Ok(buffer.location());
+        self.grant(buffer, location, Access::Read)
+    }
+
+    fn grant<B: SendBuffer>(
+        &self,
+        buffer: B,
+        location: Result<Location>,
+        access: Access,
+    ) -> Result<Grant<B>, BufferError<B>> {
+        let (lease, memory) = Lease::start(buffer, fork::check().and(location))?;
+        Ok(Grant::new(
+            self.resources.grants().expose(memory, access, self.runtime().clone()),
+            lease,
+        ))
+    }
+
     /// The counters of all the connections that this context has had, added up.
     pub fn stats(&self) -> EndpointStats {
         self.resources.census().stats()
@@ -152,6 +218,10 @@ impl Context {
 
     pub(crate) fn runtime(&self) -> &Handle {
         self.resources.runtime()
+    }
+
+    pub(crate) fn settings(&self) -> &[Setting] {
+        self.resources.settings()
     }
 
     /// See [`Resources::host`].

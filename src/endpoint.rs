@@ -8,9 +8,12 @@ use futures::FutureExt;
 use serde::Serialize;
 
 use crate::connection::{Connection, NativePeer};
+use crate::memory::{Lease, Location};
+use crate::one_sided::Operation;
+use crate::transfer::Direction;
 use crate::{
-    BufferError, Channel, EndpointStats, Error, Frame, FrameInfo, Incoming, Message, RecvBuffer,
-    Result, SendBuffer, Transports, Ucxx, error,
+    BufferError, Channel, EndpointStats, Error, Frame, FrameInfo, Incoming, Message, Ranges,
+    RecvBuffer, Result, SendBuffer, Ticket, Transports, Ucxx, error,
 };
 
 /// Matches a send with a receive, within one connection.
@@ -249,7 +252,7 @@ impl Endpoint {
     ) -> impl Future<Output = Result<Channel>> + Send + use<'_, T> {
         let header = Message::new(header);
         async move {
-            let (header, peer) = (header?, self.native()?);
+            let (header, peer) = (header?, self.native("a channel")?);
             let id = peer.sender().open_channel(header.raw_header())?;
             Ok(Channel::new(peer.clone(), id, header))
         }
@@ -273,7 +276,7 @@ impl Endpoint {
     ) -> impl Future<Output = Result<Channel>> + Send + use<'_, T> {
         let header = Message::new(header);
         async move {
-            let (header, peer) = (header?, self.native()?);
+            let (header, peer) = (header?, self.native("a channel")?);
             let id = peer.sender().open_channel_when_ready(header.raw_header()).await?;
             Ok(Channel::new(peer.clone(), id, header))
         }
@@ -289,9 +292,128 @@ impl Endpoint {
     ///
     /// Cancel-safe: no channel is lost.
     pub async fn accept_channel(&self) -> Result<Channel> {
-        let peer = self.native()?;
+        let peer = self.native("a channel")?;
         let (id, header) = peer.accept_channel().await?;
         Ok(Channel::new(peer.clone(), id, header))
+    }
+
+    /// Reads `ranges` of the peer's [`Grant`](crate::Grant) into the start of `buffer`, whichever kind of
+    /// memory each is, and gives the buffer back. [`Pages`](crate::Pages) must have the ranges' total.
+    ///
+    /// The peer's application takes no part. What is read while some peer puts to the same bytes is, byte by
+    /// byte, the old or the new. A host copy of 8 MiB or more uses up to four threads.
+    ///
+    /// # Errors
+    ///
+    /// [`Revoked`](crate::ErrorKind::Revoked), [`Expired`](crate::ErrorKind::Expired),
+    /// [`InvalidTicket`](crate::ErrorKind::InvalidTicket), [`OutOfBounds`](crate::ErrorKind::OutOfBounds),
+    /// [`AccessDenied`](crate::ErrorKind::AccessDenied) and
+    /// [`BufferTooSmall`](crate::ErrorKind::BufferTooSmall) leave the connection usable, and carry the buffer.
+    /// After the first two its contents are unspecified. [`Unsupported`](crate::ErrorKind::Unsupported) if the
+    /// peer is Python, or a release without grants. If the connection is closed or fails meanwhile, the error
+    /// carries the buffer where that is safe.
+    ///
+    /// # Cancel safety
+    ///
+    /// The transfer stops within a step, and the buffer is then dropped. Until then it may be written to, so
+    /// before you reuse [`Foreign`](crate::Foreign) pages, await
+    /// [`ranges_released`](crate::Foreign::ranges_released). A step that waits for a stopped owner lasts until
+    /// that resumes or the connection ends.
+    pub fn get<B: RecvBuffer, R: Into<Ranges>>(
+        &self,
+        ticket: &Ticket,
+        ranges: R,
+        mut buffer: B,
+    ) -> impl Future<Output = Result<B, BufferError<B>>> + Send + use<'_, B, R> {
+        let location = buffer.location_mut();
+        self.one_sided(Direction::Receive, ticket, ranges.into(), buffer, location, None)
+    }
+
+    /// Like [`get`](Self::get), and once that has succeeded sends `note`, of up to 256 bytes, to the grant's
+    /// [`completed`](crate::Grant::completed). It does not wait for the note to arrive, and one that
+    /// comes after the revocation is dropped. With an empty range, this only sends the note.
+    ///
+    /// # Errors
+    ///
+    /// As for [`get`](Self::get), or [`LimitExceeded`](crate::ErrorKind::LimitExceeded) while the peer has
+    /// 65,536 notes unread.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`get`](Self::get). The note is sent only if all the data has moved.
+    pub fn get_with_note<B: RecvBuffer, R: Into<Ranges>>(
+        &self,
+        ticket: &Ticket,
+        ranges: R,
+        mut buffer: B,
+        note: &[u8],
+    ) -> impl Future<Output = Result<B, BufferError<B>>> + Send + use<'_, B, R> {
+        let location = buffer.location_mut();
+        self.one_sided(Direction::Receive, ticket, ranges.into(), buffer, location, Some(note))
+    }
+
+    /// Writes all of `buffer` to `ranges` of the peer's [`Grant`](crate::Grant), and gives it back once the
+    /// data is in place. The two must have the same total.
+    ///
+    /// Where two puts that are under way at once overlap, or two ranges of one put, each byte ends up as one
+    /// of the two had it, and they may be mixed. A put that starts after another has returned wins.
+    ///
+    /// # Errors
+    ///
+    /// As for [`get`](Self::get). A put that is revoked or expires on its way may have been made in part.
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`get`](Self::get). It may have been made in part, and may write for one more step: only the
+    /// owner's [`revoke`](crate::Grant::revoke) shows that writing has ended.
+    pub fn put<B: SendBuffer, R: Into<Ranges>>(
+        &self,
+        ticket: &Ticket,
+        ranges: R,
+        mut buffer: B,
+    ) -> impl Future<Output = Result<B, BufferError<B>>> + Send + use<'_, B, R> {
+        let location = Ok(buffer.location());
+        self.one_sided(Direction::Send, ticket, ranges.into(), buffer, location, None)
+    }
+
+    /// Like [`put`](Self::put), with a note as for [`get_with_note`](Self::get_with_note).
+    ///
+    /// # Errors
+    ///
+    /// As for [`get_with_note`](Self::get_with_note).
+    ///
+    /// # Cancel safety
+    ///
+    /// As for [`put`](Self::put). The note is sent only if all the data is in place.
+    pub fn put_with_note<B: SendBuffer, R: Into<Ranges>>(
+        &self,
+        ticket: &Ticket,
+        ranges: R,
+        mut buffer: B,
+        note: &[u8],
+    ) -> impl Future<Output = Result<B, BufferError<B>>> + Send + use<'_, B, R> {
+        let location = Ok(buffer.location());
+        self.one_sided(Direction::Send, ticket, ranges.into(), buffer, location, Some(note))
+    }
+
+    fn one_sided<B: SendBuffer>(
+        &self,
+        direction: Direction,
+        ticket: &Ticket,
+        ranges: Ranges,
+        buffer: B,
+        location: Result<Location>,
+        note: Option<&[u8]>,
+    ) -> impl Future<Output = Result<B, BufferError<B>>> + Send + use<'_, B> {
+        let started = Lease::start(buffer, location)
+            .map(|(lease, ours)| (lease, Operation::new(direction, ticket, ranges, ours, note)));
+        async move {
+            let (lease, operation) = started?;
+            let outcome =
+                async move { self.native("a get or a put")?.grants().run(operation?).await };
+            let outcome = outcome.await;
+            lease.finish(outcome).map(|(buffer, ())| buffer)
+        }
     }
 
     /// Closes the connection in both directions, and waits until all that was sent has arrived.
@@ -367,8 +489,11 @@ impl Endpoint {
     }
 
     /// The paths that host and device data take.
+    ///
+    /// CUDA IPC is tried before it is relied on: as the two connect, if both have a CUDA context by then,
+    /// and otherwise with the first device data. If it does not work, this stops naming it.
     pub fn transports(&self) -> Transports {
-        self.connection.route().transports.clone()
+        self.connection.route().working_transports()
     }
 
     /// The connection's counters.
@@ -402,12 +527,12 @@ impl Endpoint {
         self.connection.name_peer(name);
     }
 
-    fn native(&self) -> Result<&Arc<NativePeer>> {
+    fn native(&self, what: &str) -> Result<&Arc<NativePeer>> {
         match &self.connection {
             Connection::Native(peer) => Ok(peer),
             Connection::Python(_) => Err(error!(
                 Unsupported,
-                "a channel needs a Rust peer, and {} is a Python one; use tags or messages",
+                "{what} needs a Rust peer, and {} is a Python one; use tags or messages",
                 self.peer_addr()
             )),
         }

@@ -1,8 +1,9 @@
 //! Zero-copy async transport for host and GPU buffers over [UCX](https://openucx.org).
 //!
 //! A [`Context`] listens and connects. Each [`Endpoint`] carries buffers matched by [`Tag`],
-//! [`Message`]s of a header and frames, and any number of [`Channel`]s. Peers on one host use shared
-//! memory and CUDA IPC, a dead peer fails every pending call, and dropping a future is always safe.
+//! [`Message`]s of a header and frames, and any number of [`Channel`]s, and can get from or put to
+//! a peer's [`Grant`]. Peers on one host use shared memory and CUDA IPC, a dead peer fails every pending
+//! call, and dropping a future is always safe.
 //!
 //! ```
 //! use ucx_comm::{Context, Message, Tag};
@@ -47,10 +48,12 @@ mod connection;
 mod context;
 mod endpoint;
 mod error;
+mod grant;
 mod group;
 mod incoming;
 mod listener;
 mod memory;
+mod one_sided;
 mod process;
 mod progress;
 #[cfg(not(feature = "internals"))]
@@ -82,6 +85,7 @@ pub use context::{Context, UcxInfo};
 pub use cudarc;
 pub use endpoint::{Endpoint, PeerKind, Tag};
 pub use error::{BufferError, Error, ErrorKind, Result};
+pub use grant::Grant;
 pub use group::{EndpointSet, Group, GroupBuilder, ShuffleReader, ShuffleWriter};
 pub use incoming::{Incoming, Placement};
 pub use listener::Listener;
@@ -89,9 +93,11 @@ pub use listener::Listener;
 pub use memory::cuda_device_count;
 pub use memory::{
     DeviceBuffer, DeviceFrame, DevicePool, Foreign, Frame, HostBuffer, HostPool, IntoFrame, Lease,
-    Message, PagedFrame, Pages, PoolOptions, PoolStats, RecvBuffer, SendBuffer, Size, Slice,
-    StagingStats, parse_size,
+    Message, PagedFrame, Pages, PoolOptions, PoolStats, Ranges, RecvBuffer, SendBuffer, Size,
+    Slice, StagingStats, parse_size,
 };
+pub use one_sided::Note;
+pub use protocol::ticket::{Access, Ticket};
 pub use protocol::{FrameInfo, MemoryKind};
 pub use transfer::{Transport, Transports};
 pub use ucp::settings::{Scope, SetBy, Setting};
@@ -110,3 +116,7 @@ struct Guide;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/groups.md")]
 struct Groups;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/one-sided.md")]
+struct OneSided;

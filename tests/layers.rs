@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom. The files at the top of `src/`, the public handles, are above them all.
-const LAYERS: [&str; 9] = [
+const LAYERS: [&str; 10] = [
     "error",
     "process",
     "protocol",
@@ -14,6 +14,7 @@ const LAYERS: [&str; 9] = [
     "progress",
     "same_host",
     "transfer",
+    "one_sided",
     "connection",
 ];
 /// What `lib.rs` brings up from the bottom layer.

@@ -91,6 +91,7 @@ impl Unfinished {
 pub(super) type Landed = Vec<(usize, Slot)>;
 
 /// Bulk data that the sender holds ready.
+#[derive(Clone)]
 pub(super) struct PendingBulk {
     pub(super) tag: u64,
     /// `None` from a Python peer.

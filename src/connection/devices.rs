@@ -114,6 +114,11 @@ impl<'a> Interfaces<'a> {
 
     /// What is likely to make a connection at `local` fail, with its remedy.
     pub(super) fn obstacle(&self, local: IpAddr) -> Option<String> {
+        if local.is_loopback() && !settings::allows_tcp(self.settings) {
+            return Some(format!(
+                "UCX_TLS rules out TCP, and RDMA has no device at {local}; use the adapter's address"
+            ));
+        }
         let own = self.holder(local)?;
         let device = own.name.split(':').next()?;
         let first = self.of_family(local).find(|one| one.name == device)?.ip();
@@ -231,7 +236,6 @@ impl<'a> Interfaces<'a> {
     }
 
     /// IPv4 comes first.
-    #[cfg(feature = "cli")]
     pub(crate) fn address_of(&self, name: &str) -> Option<IpAddr> {
         self.all
             .iter()

@@ -12,20 +12,18 @@
 //! Memory that a peer can only read is also freed once the peer will deliver nothing that it reads.
 
 use std::mem::ManuallyDrop;
-use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::Shared;
-use rustix::io::Errno;
-use rustix::process::{Pid, test_kill_process};
 use tokio::runtime::Handle;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::ending::TEARDOWN_STEP;
 use crate::memory::{self, Region};
 use crate::process::fork;
 use crate::progress::{Endpoint, Inert, spawn_blocking};
 use crate::protocol::descriptor::bulk_tag;
+use crate::same_host::exited_or;
 use crate::transfer::{Route, Transport};
 use crate::ucp::{Exposed, Request, Worker};
 use crate::{Error, ErrorKind};
@@ -63,7 +61,9 @@ impl InFlight {
         }
         match route.peer_process {
             _ if self.is_empty() => self.free(),
-            Some(process) => drop(tokio::spawn(fork::task(exited(process).map(|()| self.free())))),
+            Some(process) => {
+                drop(tokio::spawn(fork::task(exited_or(process, || false).map(|()| self.free()))))
+            }
             None => self.withhold(route),
         }
     }
@@ -130,42 +130,5 @@ impl Notice {
             outcome = self.theirs.clone() => outcome.is_ok(),
             _ = control.failed() => false,
         }
-    }
-}
-
-/// Waits until a process has exited. If its id passes to another, this only waits longer.
-async fn exited(process: u32) {
-    let mut pause = Duration::from_millis(1);
-    while !has_exited(process) {
-        sleep(pause).await;
-        pause = TEARDOWN_STEP.min(pause * 2);
-    }
-}
-
-/// A dying process closes its sockets and its GPU's files in no order. Once all of its threads have
-/// ended, it has closed them all.
-fn has_exited(process: u32) -> bool {
-    let Some(id) = process.try_into().ok().and_then(Pid::from_raw) else { return false };
-    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-    let is_zombie = field("State:").is_some_and(|state| state.starts_with('Z'));
-    (is_zombie && matches!(field("Threads:"), Some("0" | "1")))
-        || test_kill_process(id) == Err(Errno::SRCH)
-}
-
-#[cfg(test)]
-mod tests {
-    use std::process::{Command, Stdio};
-
-    use super::*;
-
-    #[tokio::test]
-    async fn a_process_has_exited_whether_or_not_it_has_been_reaped() {
-        let mut child = Command::new("cat").stdin(Stdio::piped()).spawn().unwrap();
-        assert!(!has_exited(child.id()) && !has_exited(0) && !has_exited(u32::MAX));
-        child.kill().unwrap();
-        timeout(Duration::from_secs(20), exited(child.id())).await.unwrap();
-        child.wait().unwrap();
-        assert!(has_exited(child.id()));
     }
 }

@@ -10,14 +10,110 @@ use super::delivery::{Landed, PendingBulk, Pool, Refusal, Slot, Target, padded_f
 use super::link::AnyLink;
 use super::resources::Resources;
 use crate::Result;
-use crate::memory::{AnyBuffer, Frame, Layout, Message, Region};
+use crate::memory::{AnyBuffer, Device, Frame, Layout, Message, Region};
 use crate::progress::Job;
 use crate::protocol::descriptor::{self, Segment};
+use crate::protocol::direct::Direct;
 use crate::protocol::{FrameInfo, MemoryKind};
-use crate::transfer::{ByKind, Direction, Transfer};
+use crate::transfer::{Borrowing, ByKind, Direction, Transfer};
 
 /// A receive of bulk data that has all the memory that it needs.
-pub(super) struct Landing {
+pub(super) enum Landing {
+    Copy(Copying),
+    Loan(Box<Loan>),
+}
+
+impl Landing {
+    /// `infos` and `targets` have an entry for each frame of the message.
+    pub(super) fn new(
+        link: &dyn AnyLink,
+        pending: &PendingBulk,
+        infos: &[FrameInfo],
+        targets: &[Target],
+    ) -> Result<Self> {
+        match Loan::new(link, pending, infos, targets) {
+            Some(loan) => loan.map(Self::Loan),
+            None => Copying::new(link, pending, infos, targets).map(Self::Copy),
+        }
+    }
+
+    /// The bytes that go nowhere.
+    pub(super) fn declined(&self) -> ByKind {
+        if let Self::Copy(copying) = self { copying.declined } else { ByKind::default() }
+    }
+
+    /// Whether some of the data goes to a caller's buffer.
+    pub(super) fn fills_buffers(&self) -> bool {
+        let is_buffer = |destination| matches!(destination, &Destination::Buffer(..));
+        matches!(self, Self::Copy(copying) if copying.destinations.iter().any(is_buffer))
+    }
+
+    /// The session already counts the data as being received.
+    pub(super) fn start(self, link: &Arc<dyn AnyLink>) -> Job<Result<Landed>> {
+        let carrier = link.clone();
+        match self {
+            Self::Copy(copying) => link.engine().spawn(async move { copying.run(&*carrier).await }),
+            Self::Loan(loan) => link.engine().spawn(async move { loan.run(&*carrier).await }),
+        }
+    }
+}
+
+/// Device frames that are to arrive as views of their sender's memory.
+pub(super) struct Loan {
+    borrowing: Borrowing,
+    device: Device,
+    pending: PendingBulk,
+    infos: Vec<FrameInfo>,
+}
+
+impl Loan {
+    /// `None` unless the frames are lent, and all are wanted in the context's own device pool.
+    fn new(
+        link: &dyn AnyLink,
+        pending: &PendingBulk,
+        infos: &[FrameInfo],
+        targets: &[Target],
+    ) -> Option<Result<Box<Self>>> {
+        let resources = link.resources();
+        let is_lent = pending.bulk?.direct == Some(Direct::LENDS) && !link.route().ipc.has_failed();
+        let is_wanted = |segment: &Segment| {
+            let by_default = |&(index, _): &(usize, _)| matches!(targets[index], Target::Default);
+            segment.kind == MemoryKind::Device && segment.frames.iter().all(by_default)
+        };
+        if !(is_lent && resources.has_cuda() && pending.segments.iter().all(is_wanted)) {
+            return None;
+        }
+        let device = resources.pool_on(resources.config().device)?.device();
+        let len = pending.segments.iter().map(|segment| segment.len).sum();
+        Some(Borrowing::new(link, pending.tag, len).map(|borrowing| {
+            Box::new(Self { borrowing, device, pending: pending.clone(), infos: infos.into() })
+        }))
+    }
+
+    async fn run(self, link: &dyn AnyLink) -> Result<Landed> {
+        let Self { borrowing, device, mut pending, infos } = self;
+        let (mut indices, mut frames, mut start) = (Vec::new(), Vec::new(), 0);
+        for segment in &pending.segments {
+            for &(index, offset) in &segment.frames {
+                indices.push(index);
+                frames.push((start + offset, infos[index].len()));
+            }
+            start += segment.len;
+        }
+        if let Some(views) = borrowing.run(link, device, &frames).await? {
+            let slots =
+                views.into_iter().map(|view| Slot::Frame(AnyBuffer::from(view).into_frame()));
+            return Ok(indices.into_iter().zip(slots).collect());
+        }
+        // The sender is about to send it all through UCX, and cannot be told of a failure.
+        pending.bulk.iter_mut().for_each(|bulk| bulk.direct = None);
+        let copying = Copying::new(link, &pending, &infos, &vec![Target::Default; infos.len()]);
+        copying.map_err(|error| link.fail(error))?.run(link).await
+    }
+}
+
+/// Frames that are to be copied into memory of ours.
+pub(super) struct Copying {
     transfer: Transfer,
     destinations: Vec<Destination>,
     declined: ByKind,
@@ -30,9 +126,8 @@ enum Destination {
     Buffer(usize, Box<AnyBuffer>),
 }
 
-impl Landing {
-    /// `infos` and `targets` have an entry for each frame of the message.
-    pub(super) fn new(
+impl Copying {
+    fn new(
         link: &dyn AnyLink,
         pending: &PendingBulk,
         infos: &[FrameInfo],
@@ -78,36 +173,20 @@ impl Landing {
         Ok(Self { transfer, destinations, declined })
     }
 
-    /// The bytes that go nowhere.
-    pub(super) fn declined(&self) -> ByKind {
-        self.declined
-    }
-
-    /// Whether some of the data goes to a caller's buffer.
-    pub(super) fn fills_buffers(&self) -> bool {
-        self.destinations.iter().any(|destination| matches!(destination, Destination::Buffer(..)))
-    }
-
-    /// The session already counts the data as being received.
-    pub(super) fn start(self, link: &Arc<dyn AnyLink>) -> Job<Result<Landed>> {
-        let carrier = link.clone();
-        link.engine().spawn(async move {
-            self.transfer.run(&*carrier).await?;
-            let mut landed = Vec::new();
-            for destination in self.destinations {
-                match destination {
-                    Destination::Buffer(index, buffer) => {
-                        landed.push((index, Slot::Buffer(buffer)))
-                    }
-                    Destination::Pool(region, frames) => {
-                        let whole = AnyBuffer::from(region).into_frame();
-                        let view = |(index, range)| (index, Slot::Frame(whole.slice(range)));
-                        landed.extend(frames.into_iter().map(view));
-                    }
+    async fn run(self, link: &dyn AnyLink) -> Result<Landed> {
+        self.transfer.run(link).await?;
+        let mut landed = Vec::new();
+        for destination in self.destinations {
+            match destination {
+                Destination::Buffer(index, buffer) => landed.push((index, Slot::Buffer(buffer))),
+                Destination::Pool(region, frames) => {
+                    let whole = AnyBuffer::from(region).into_frame();
+                    let view = |(index, range)| (index, Slot::Frame(whole.slice(range)));
+                    landed.extend(frames.into_iter().map(view));
                 }
             }
-            Ok(landed)
-        })
+        }
+        Ok(landed)
     }
 }
 

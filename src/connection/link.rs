@@ -55,6 +55,8 @@ pub(crate) trait PeerSession: Waitable {
     ) -> Result<()>;
     /// Returns a delivery that was taken to its place in its queue.
     fn put_back(&mut self, source: Source, delivery: Delivery, later: &mut Deferred);
+    /// Tells a peer that has sent a probe that its device memory cannot be mapped.
+    fn refuse_ipc(&mut self) {}
 }
 
 /// Unlike a [`Peer`](super::peer::Peer), this does not keep the connection open.
@@ -73,6 +75,8 @@ pub(crate) trait AnyLink: Carrier {
     fn start_receiving(&self, tag: u64, declined: ByKind) -> Result<()>;
     fn cancel(&self, tag: u64, refusal: Refusal);
     fn put_back(&self, source: Source, delivery: Delivery);
+    /// Tries CUDA IPC, if the peer is waiting to hear of that and it can be tried.
+    fn try_ipc(&self);
 }
 
 impl<S: PeerSession> Link<S> {
@@ -147,7 +151,7 @@ impl<S: PeerSession> Link<S> {
     /// Fails unless device memory can be sent, and warns once if that is slow.
     pub(super) fn check_device_route(&self) -> Result<()> {
         self.resources.check_cuda()?;
-        if !self.route.link.reaches_device {
+        if !self.route.device_link().reaches_device {
             self.resources.warn_of_staging(&self.route);
         }
         Ok(())
@@ -191,6 +195,11 @@ impl<S: PeerSession> Carrier for Link<S> {
 
     fn is_shared(&self) -> bool {
         self.session.with(|session, _| session.is_shared())
+    }
+
+    fn note_gpu_work(&self) {
+        self.session
+            .with(|_, io| io.worker.iter_mut().for_each(|worker| worker.note_used_device()));
     }
 
     fn fail(&self, error: Error) -> Error {
@@ -250,6 +259,12 @@ impl<S: PeerSession> AnyLink for Link<S> {
 
     fn put_back(&self, source: Source, delivery: Delivery) {
         self.session.with(|session, io| session.put_back(source, delivery, io.later));
+    }
+
+    fn try_ipc(&self) {
+        if self.route.ipc.fails_probe() {
+            self.session.with(|session, _| session.refuse_ipc());
+        }
     }
 }
 

@@ -21,6 +21,7 @@ mod inbox;
 mod landing;
 mod link;
 mod lookups;
+mod loopback;
 mod native;
 mod network;
 mod peer;
@@ -39,9 +40,8 @@ pub(crate) use any::Connection;
 pub(crate) use config::Config;
 pub(crate) use connect::{admit, bind, dial, resolve};
 pub(crate) use delivery::{Pool, Target};
-#[cfg(feature = "cli")]
-pub(crate) use devices::Interfaces;
 pub(crate) use devices::check_interface;
+pub(crate) use loopback::instead_of_loopback;
 pub(crate) use native::NativePeer;
 pub(crate) use python::{Framing, PythonPeer};
 pub(crate) use resources::Resources;

@@ -94,8 +94,9 @@ fn tune(
         let each = milliseconds((dead_peer / 20).min(Duration::from_secs(4)));
         set("RC_TIMEOUT", &each, &["RC_VERBS_TIMEOUT", "RC_MLX5_TIMEOUT"]);
     }
-    // UCX would register each record. Bulk data comes with a registration of ours.
-    set("ZCOPY_THRESH", "inf", &[]);
+    // UCX would register each piece of a record, which has up to 8 KiB. All that is longer comes with a
+    // registration of ours.
+    set("ZCOPY_THRESH", "8193", &[]);
     // A thread that needs the context while another is registering memory would spin.
     set("USE_MT_MUTEX", "y", &[]);
     // Registrations that UCX keeps for reuse count against the limit too.

@@ -11,6 +11,7 @@ use super::lookups::Lookups;
 use super::network::NetworkWorkers;
 use super::workers::LocalWorkers;
 use crate::memory::{DevicePool, HostPool, PoolOptions, Staging};
+use crate::one_sided::Grants;
 use crate::process::fork::{self, ProcessBound};
 use crate::progress::{Poller, spawn_blocking};
 use crate::same_host::Lender;
@@ -30,6 +31,7 @@ pub(crate) struct Resources {
     device_pool: OnceLock<DevicePool>,
     /// For frames that are placed on other GPUs.
     other_device_pools: Mutex<Vec<DevicePool>>,
+    grants: Arc<Grants>,
     census: Census,
     lookups: Lookups,
     staging: Arc<Staging>,
@@ -69,6 +71,7 @@ impl Resources {
             lender,
             device_pool,
             other_device_pools: Mutex::default(),
+            grants: Grants::new(),
             census: Census::default(),
             lookups: Lookups::default(),
         };
@@ -125,6 +128,15 @@ impl Resources {
         }
         let pool = DevicePool::new(self.config.device, PoolOptions::new())?;
         Ok(self.device_pool.get_or_init(|| pool))
+    }
+
+    pub(crate) fn shared_device_pool(&self) -> Result<&DevicePool> {
+        fork::check()?;
+        self.lender.open_device_pool(self.config.device, &self.config.shared_device_pool)
+    }
+
+    pub(crate) fn grants(&self) -> &Arc<Grants> {
+        &self.grants
     }
 
     /// The pool on a GPU, if it has been opened.
@@ -195,8 +207,9 @@ impl Resources {
         self.warned_of_staging.call_once(|| {
             tracing::warn!(
                 "device data for {} goes through host memory and {}, far slower than by CUDA IPC or \
-                 GPUDirect; check that both sides' UCX has CUDA, that UCX_TLS allows cuda_ipc, and \
-                 for RDMA that both hosts have loaded nvidia_peermem",
+                 GPUDirect; check that both sides' UCX has CUDA, that UCX_TLS allows cuda_ipc, that \
+                 on one host each process may open the other's GPU, and for RDMA that both hosts have \
+                 loaded nvidia_peermem",
                 route.peer_addr,
                 route.transports.host()
             );

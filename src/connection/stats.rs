@@ -21,22 +21,28 @@ pub struct EndpointStats {
     /// The time that sends have spent waiting for the receiver to read, added up over sends. It grows
     /// while they wait. A wait that ends within the [spin time](crate::ContextBuilder::spin) is left out.
     pub credit_wait: Duration,
-    /// The part of `sent.host_bytes` that was lent and not copied.
+    /// The part of the bytes in `sent` that was lent and not copied.
     pub lent_bytes: u64,
     /// Loans that the peer has not dropped yet.
     pub loans_outstanding: u64,
     /// Bytes that went from buffer to buffer in one copy, in either direction, with a peer on this
     /// host.
     pub direct_bytes: u64,
+    /// The bytes of this side's gets and puts that have succeeded. No other counter includes them.
+    pub one_sided_bytes: u64,
+    /// The bytes of the peer's gets and puts that this side's library has had to [serve](crate::Grant).
+    pub served_bytes: u64,
 }
 
 impl EndpointStats {
-    pub(super) fn count(&mut self, direction: Direction, Moved { payload, direct, staged }: Moved) {
+    pub(super) fn count(&mut self, direction: Direction, moved: Moved) {
+        let Moved { payload, direct, lent, staged } = moved;
         let traffic =
             if direction == Direction::Send { &mut self.sent } else { &mut self.received };
         traffic.host_bytes = traffic.host_bytes.wrapping_add(payload.host as u64);
         traffic.device_bytes = traffic.device_bytes.wrapping_add(payload.device as u64);
-        self.direct_bytes += if direct { payload.host as u64 } else { 0 };
+        self.direct_bytes += if direct { (payload.host + payload.device) as u64 } else { 0 };
+        self.lent_bytes += if lent { payload.device as u64 } else { 0 };
         self.staged_bytes += staged as u64;
     }
 
@@ -48,6 +54,8 @@ impl EndpointStats {
         self.lent_bytes += other.lent_bytes;
         self.loans_outstanding += other.loans_outstanding;
         self.direct_bytes += other.direct_bytes;
+        self.one_sided_bytes += other.one_sided_bytes;
+        self.served_bytes += other.served_bytes;
     }
 }
 

@@ -14,7 +14,7 @@ use crate::memory::{
     collect_small,
 };
 use crate::progress::{Job, shutdown};
-use crate::protocol::FrameInfo;
+use crate::protocol::{FrameInfo, MemoryKind};
 use crate::{BufferError, ErrorKind, Result};
 
 /// Ends a receive early, and has its message discarded.
@@ -156,10 +156,7 @@ impl Taken {
         location: Result<Location>,
         mut stop: Stop<'_>,
     ) -> Result<(B, Option<usize>), BufferError<B>> {
-        let (lease, into) = match location {
-            Ok(location) => Lease::new(buffer, location),
-            Err(error) => return Err(BufferError::new(error, Some(buffer))),
-        };
+        let (lease, into) = Lease::start(buffer, location)?;
         let landing = async move {
             if into.device().is_some() {
                 link.resources().check_cuda()?;
@@ -201,6 +198,9 @@ impl Taken {
         // A failure to allocate leaves the delivery whole. A failure to transfer is the end of it.
         let mut arrived = Ok(());
         if let Some(pending) = &message.pending {
+            if pending.segments.iter().any(|segment| segment.kind == MemoryKind::Device) {
+                link.try_ipc();
+            }
             let landing = Landing::new(&**link, pending, &message.infos, &targets)?;
             arrived = link.start_receiving(pending.tag, landing.declined());
             if arrived.is_ok() {

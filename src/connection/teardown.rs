@@ -64,11 +64,13 @@ impl Endpoints {
         tracing::debug!(peer = %link.route().peer_addr, "{reason}");
     }
 
+    /// `on_closed` is told whether UCX has taken the close of the endpoint for data.
     pub(super) async fn tear_down<S: PeerSession>(
         self,
         link: &Link<S>,
         in_flight: InFlight,
         notice: Option<Notice>,
+        on_closed: impl FnOnce(bool),
     ) {
         let closed = self.data().close();
         let (stopped, notice) = if let Some((endpoint, worker)) = self.local {
@@ -83,6 +85,8 @@ impl Endpoints {
             drop(self.control);
             (stopped, None)
         };
+        on_closed(stopped);
+        link.route().ipc.end();
         if let Some(ledger) = &link.route().ledger {
             let lender = link.resources().lender();
             lender.close_ledger(ledger);

@@ -121,6 +121,11 @@ impl From<Error> for io::Error {
             ErrorKind::LimitExceeded => Io::QuotaExceeded,
             ErrorKind::OutOfMemory => Io::OutOfMemory,
             ErrorKind::Unsupported => Io::Unsupported,
+            ErrorKind::InvalidTicket | ErrorKind::OutOfBounds => Io::InvalidInput,
+            ErrorKind::Revoked | ErrorKind::Expired | ErrorKind::AccessDenied => {
+                Io::PermissionDenied
+            }
+            ErrorKind::Withheld => Io::ResourceBusy,
             ErrorKind::Cuda | ErrorKind::Other => Io::Other,
         };
         Self::new(kind, error)
@@ -173,6 +178,18 @@ pub enum ErrorKind {
     Shutdown,
     /// Anything else that UCX or the system reported.
     Other,
+    /// A [`Ticket`](crate::Ticket) is damaged, another peer's, or from before its owner's restart.
+    InvalidTicket,
+    /// The ticket's grant has been revoked or dropped.
+    Revoked,
+    /// The grant's time to live has passed.
+    Expired,
+    /// A range lies outside the grant.
+    OutOfBounds,
+    /// The grant's [`Access`](crate::Access) does not allow that transfer.
+    AccessDenied,
+    /// A peer may still touch a revoked grant's buffer, so it is not given back.
+    Withheld,
 }
 
 /// The failure of an operation that took a buffer. It converts to [`Error`] under `?`.

@@ -91,7 +91,8 @@ impl GroupBuilder {
 
     /// Where this rank listens for links. By default that is the address by which it reaches rank 0.
     /// With a folder, rank 0 takes loopback if the launcher says that all ranks are on this host, and
-    /// otherwise [`default_ip`](crate::default_ip).
+    /// otherwise [`default_ip`](crate::default_ip). If UCX's settings leave only RDMA, an RDMA port's
+    /// address takes the place of loopback.
     pub fn ip(mut self, ip: IpAddr) -> Self {
         self.launch.ip = Some(ip);
         self

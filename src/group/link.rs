@@ -41,6 +41,8 @@ impl Link {
         endpoint.name_peer(format!("rank {rank}"));
         channels.iter().for_each(|channel| channel.set_strict(true));
         let [control, collectives, shuffles] = channels.map(Channel::split);
+        collectives.1.read_in_place();
+        shuffles.1.read_in_place();
         let link = Self {
             rank,
             endpoint,

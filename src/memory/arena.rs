@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::lasting::Lasting;
 use super::options::Bounds;
 use super::region::Span;
-use super::{Keep, Region};
+use super::{Frames, Keep, Region};
 use crate::process::fork::{self, ProcessBound};
 use crate::protocol::FileId;
 use crate::{Error, Result, error};
@@ -173,10 +172,10 @@ impl Arena {
         )
     }
 
-    /// Notes that `bytes`, which lie in this pool, are about to be dropped.
-    pub(crate) fn returning(self: &Arc<Self>, bytes: Bytes) -> Returning {
+    /// Notes that `frames`, which lie in this pool, are about to be dropped.
+    pub(crate) fn returning(self: &Arc<Self>, frames: Frames) -> Returning {
         self.state.lock().returning += 1;
-        Returning { _bytes: bytes, _count: Counted(self.clone()) }
+        Returning { _frames: frames, _count: Counted(self.clone()) }
     }
 
     /// The file and offset of `bytes`, if they lie in a slab that a peer can map.
@@ -185,6 +184,12 @@ impl Arena {
         let slab = state.slab_of(bytes.as_ptr().addr())?;
         let offset = bytes.as_ptr().addr() - slab.span.address;
         (offset + bytes.len() <= slab.span.len).then_some((slab.file?, offset))
+    }
+
+    pub(super) fn holds(&self, span: Span) -> bool {
+        let slab =
+            self.state.own().and_then(|state| Some(state.lock().slab_of(span.address)?.span));
+        slab.is_some_and(|slab| span.address + span.len <= slab.address + slab.len)
     }
 
     pub(super) fn trim(&self) {
@@ -251,11 +256,11 @@ impl State {
     }
 }
 
-/// Bytes that one thread has taken back from a borrower, where no other can find them. Until they are
+/// Frames that one thread has taken back from a borrower, where no other can find them. Until they are
 /// dropped, an allocation that finds the pool full waits.
 pub(crate) struct Returning {
-    _bytes: Bytes,
-    /// Declared after the bytes, so that it is dropped after them.
+    _frames: Frames,
+    /// Declared after the frames, so that it is dropped after them.
     _count: Counted,
 }
 

@@ -5,7 +5,7 @@ use bytes::{Bytes, BytesMut};
 use super::cuda::Event;
 use super::region::{PageList, Span};
 use super::uses::Use;
-use super::{Frame, HostBuffer, Lease};
+use super::{DeviceFrame, Frame, HostBuffer, Lease};
 use crate::Result;
 
 /// Memory that can be sent. The trait is sealed; wrap other memory in `Bytes::from_owner` or in a
@@ -38,6 +38,11 @@ pub trait Readable: Send + Sized + 'static {
 
     /// The same bytes, if they can outlive the operation unchanged.
     fn shared(&self) -> Option<Bytes> {
+        None
+    }
+
+    /// The same for device memory.
+    fn frozen(&self) -> Option<DeviceFrame> {
         None
     }
 
@@ -183,6 +188,10 @@ impl Readable for Frame {
 
     fn shared(&self) -> Option<Bytes> {
         self.as_host().cloned()
+    }
+
+    fn frozen(&self) -> Option<DeviceFrame> {
+        self.as_device().cloned()
     }
 
     fn byte_len(&self) -> Option<usize> {

@@ -11,7 +11,8 @@ use super::buffer::{Readable, Writable};
 use super::cuda::{self, Device, Event};
 use super::region::Span;
 use super::{
-    Frame, IntoFrame, Keep, Location, PoolOptions, PoolStats, RecvBuffer, Region, SendBuffer,
+    Frame, IntoFrame, Keep, Location, PoolOptions, PoolStats, Reclaim, RecvBuffer, Region,
+    SendBuffer,
 };
 use crate::Result;
 
@@ -23,6 +24,8 @@ use crate::Result;
 pub struct DevicePool {
     arena: Arc<Arena>,
     device: Device,
+    /// The loans made from a shareable pool.
+    loans: Option<Arc<dyn Reclaim>>,
 }
 
 impl DevicePool {
@@ -38,7 +41,12 @@ impl DevicePool {
         let device = Device::open(ordinal)?;
         let bounds = options.resolve(Some(&|| device.total_memory()))?;
         device.load_kernel()?;
-        Ok(Self { arena: Arena::new("device pool", bounds, move |len| device.slab(len))?, device })
+        let arena = Arena::new("device pool", bounds, move |len| device.slab(len))?;
+        Ok(Self { arena, device, loans: None })
+    }
+
+    pub(crate) fn shareable(self, loans: Arc<dyn Reclaim>) -> Self {
+        Self { loans: Some(loans), ..self }
     }
 
     /// A buffer of `len` bytes, aligned to 256, with unspecified contents. Any stream can use it at
@@ -55,11 +63,13 @@ impl DevicePool {
 
     /// The pool's current and peak use.
     pub fn stats(&self) -> PoolStats {
+        self.reclaim();
         self.arena.stats()
     }
 
     /// Returns unused slabs to CUDA, but for the initial one.
     pub fn trim(&self) {
+        self.reclaim();
         self.arena.trim();
     }
 
@@ -69,17 +79,37 @@ impl DevicePool {
     }
 
     pub(crate) fn region(&self, len: usize) -> Result<Region> {
+        self.reclaim();
         let block = self.arena.alloc(len).or_else(|_| {
             cuda::drop_finished();
             self.arena.alloc(len)
         });
         Ok(block?.into())
     }
+
+    pub(crate) fn device(&self) -> Device {
+        self.device
+    }
+
+    pub(crate) fn holds(&self, frame: &DeviceFrame) -> bool {
+        self.arena.holds(frame.span())
+    }
+
+    pub(crate) fn arena(&self) -> &Arc<Arena> {
+        &self.arena
+    }
+
+    fn reclaim(&self) {
+        self.loans.iter().for_each(|loans| loans.reclaim());
+    }
 }
 
 impl fmt::Debug for DevicePool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("DevicePool").field(&self.device.ordinal()).field(&self.stats()).finish()
+        f.debug_tuple("DevicePool")
+            .field(&self.device.ordinal())
+            .field(&self.arena.stats())
+            .finish()
     }
 }
 
@@ -226,6 +256,10 @@ impl DeviceFrame {
 }
 
 impl Readable for DeviceFrame {
+    fn frozen(&self) -> Option<DeviceFrame> {
+        Some(self.clone())
+    }
+
     fn byte_len(&self) -> Option<usize> {
         Some(self.len())
     }

@@ -53,6 +53,8 @@ impl Foreign {
     ///   operations on clones of this value. A cancelled or failed operation, and a frame that views
     ///   the memory, count as running until [`released`](Self::released) resolves, or
     ///   [`ranges_released`](Self::ranges_released) does for the range.
+    /// - A [`Grant`](crate::Grant) counts as a send, or as a receive if it is writable, of the ranges that
+    ///   peers get or put, until it has been revoked. One that is dropped or withheld is a cancelled one.
     pub unsafe fn host(start: *mut u8, len: usize, owner: impl Send + 'static) -> Self {
         Self::new(Span::host(start, len), Box::new(owner))
     }
@@ -175,7 +177,7 @@ impl Foreign {
     pub(crate) fn keep_mapped(&self, map: impl FnOnce(&Region) -> Result<Keep>) -> Result<()> {
         let span = self.memory.span;
         match span.device {
-            Some(device) if !device.is_exportable(span.address) => return Ok(()),
+            Some(device) if device.export(span.address).is_none() => return Ok(()),
             Some(_) => {
                 let registration = map(&Region { span, keep: self.memory.clone() })?;
                 self.memory.registrations.lock().push(registration);

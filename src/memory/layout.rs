@@ -120,6 +120,27 @@ impl Layout {
         Self { len, pieces, ready, keep: owner.clone() }
     }
 
+    /// Puts a range of each region at its offset, as [`new`](Self::new) does with areas. `also` is kept
+    /// for as long as they are.
+    pub(crate) fn of_parts(
+        len: usize,
+        parts: &[(usize, &Region, Range<usize>)],
+        also: impl Send + Sync + 'static,
+    ) -> Self {
+        let (mut keeps, mut end) = (Keeps::new(), 0);
+        let pieces = parts.iter().map(|(offset, region, range)| {
+            assert!(*offset >= end && !range.is_empty(), "parts are in order, and not empty");
+            end = offset + range.len();
+            if !keeps.iter().any(|keep| Arc::ptr_eq(keep, &region.keep)) {
+                keeps.push(region.keep());
+            }
+            (*offset, region.span.slice(range.clone()))
+        });
+        let pieces = pieces.collect();
+        assert!(end <= len, "parts fit the layout");
+        Self { len, pieces, ready: Vec::new(), keep: Arc::new((keeps, also)) }
+    }
+
     pub(crate) fn whole(area: AnyBuffer) -> Self {
         Self::new(area.len(), [(0, area)])
     }
@@ -174,23 +195,41 @@ impl Layout {
         }
     }
 
-    /// `range`, which is one piece, as a region.
-    pub(crate) fn region(&self, range: Range<usize>) -> Region {
-        let (_, span) = self.within(range).next().expect("the range is one piece");
-        Region { span, keep: self.keep.clone() }
+    /// The first piece of memory in `range`.
+    pub(crate) fn region_at(&self, range: Range<usize>) -> Option<Region> {
+        let (_, span) = self.within(range).next()?;
+        Some(Region { span, keep: self.keep.clone() })
     }
 
-    /// Where `range` lies, if it is all on the host.
-    pub(crate) fn map(&self, range: Range<usize>) -> Option<SmallVec<[MapEntry; 1]>> {
+    /// `range` alone.
+    pub(crate) fn part(&self, range: Range<usize>) -> Self {
+        let (len, pieces) = (range.len(), self.within(range).collect());
+        Self { len, pieces, ready: self.ready.clone(), keep: self.keep() }
+    }
+
+    /// The GPU that holds all of it.
+    pub(crate) fn sole_device(&self) -> Option<Device> {
+        let device = self.pieces.first()?.1.device;
+        device.filter(|_| self.pieces.iter().all(|(_, span)| span.device == device))
+    }
+
+    /// Where `range` lies, if it is all in memory of this `kind`.
+    pub(crate) fn map(
+        &self,
+        range: Range<usize>,
+        kind: MemoryKind,
+    ) -> Option<SmallVec<[MapEntry; 1]>> {
         let mut entries = SmallVec::<[MapEntry; 1]>::new();
         for (offset, span) in self.within(range.clone()) {
             let next =
                 MapEntry { offset: range.start + offset, address: span.address, len: span.len };
             match entries.last_mut() {
-                _ if span.device.is_some() => return None,
+                _ if span.kind() != kind => return None,
+                // Neighbours on a GPU may be in two allocations.
                 Some(last)
-                    if (last.offset + last.len, last.address + last.len)
-                        == (next.offset, next.address) =>
+                    if kind == MemoryKind::Host
+                        && (last.offset + last.len, last.address + last.len)
+                            == (next.offset, next.address) =>
                 {
                     last.len += next.len
                 }
@@ -255,19 +294,34 @@ impl Layout {
             if start > 0 {
                 crate::process::yielding::yield_now().await;
             }
-            let mut moves = Vec::new();
-            for (offset, source) in from.within(start..from.len.min(start + step)) {
-                let at = start + offset;
-                moves.extend(
-                    to.within(at..at + source.len).map(|(offset, to)| Move {
-                        from: source.slice(offset..offset + to.len),
-                        to,
-                    }),
-                );
-            }
-            to.run(moves, from.keep.clone(), false).await?;
+            to.fill(start..from.len.min(start + step), &from).await?;
         }
         Ok(())
+    }
+
+    /// Copies the bytes of `range` that both this and `from` have a place for. Both are ready.
+    pub(crate) async fn fill(&self, range: Range<usize>, from: &Self) -> Result<()> {
+        let mut moves = Vec::new();
+        let mut targets = self.within(range.clone()).peekable();
+        for (start, source) in from.within(range) {
+            let end = start + source.len;
+            while let Some(&(offset, target)) = targets.peek().filter(|(offset, _)| *offset < end) {
+                let both = start.max(offset)..end.min(offset + target.len);
+                if !both.is_empty() {
+                    let from = source.slice(both.start - start..both.end - start);
+                    moves.push(Move {
+                        from,
+                        to: target.slice(both.start - offset..both.end - offset),
+                    });
+                }
+                if offset + target.len > end {
+                    break;
+                }
+                targets.next();
+            }
+        }
+        drop(targets);
+        self.run(moves, from.keep(), false).await
     }
 
     /// `other` owns the spans that are not this layout's. If `pinned`, kernels can reach those that

@@ -31,6 +31,17 @@ impl<B: Send + 'static> Lease<B> {
         (Self(held), AnyBuffer { region, pages, ready })
     }
 
+    /// The same, unless finding the location has failed.
+    pub(crate) fn start(
+        buffer: B,
+        location: Result<Location>,
+    ) -> Result<(Self, AnyBuffer), BufferError<B>> {
+        match location {
+            Ok(location) => Ok(Self::new(buffer, location)),
+            Err(error) => Err(BufferError::new(error, Some(buffer))),
+        }
+    }
+
     /// Ends an operation that has let go of its [`AnyBuffer`].
     pub(crate) fn finish<T>(self, outcome: Result<T>) -> Result<(B, T), BufferError<B>> {
         match (outcome, self.into_inner()) {

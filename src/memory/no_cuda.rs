@@ -2,9 +2,10 @@
 
 use std::ffi::c_void;
 
-use super::Keep;
 use super::arena::Slab;
 use super::layout::Move;
+use super::{Keep, NextPieces, Region};
+use crate::protocol::Allocation;
 use crate::{Result, error};
 
 fn unsupported<T>() -> Result<T> {
@@ -20,6 +21,14 @@ pub(crate) fn finish_gpu_work() -> bool {
 pub(super) fn drop_finished() {}
 
 pub(super) async unsafe fn copy(_: Vec<Move>, _: bool, _: Keep) -> Result<()> {
+    unsupported()
+}
+
+pub(super) unsafe fn copy_pieces(
+    _: Device,
+    _: NextPieces<'_>,
+    _: Keep,
+) -> Result<futures::future::BoxFuture<'static, Result<()>>> {
     unsupported()
 }
 
@@ -40,8 +49,8 @@ impl Device {
         unsupported()
     }
 
-    pub(crate) fn is_first(self) -> bool {
-        false
+    pub(crate) fn first() -> Option<Self> {
+        None
     }
 
     pub(crate) fn enter(self) -> Result<()> {
@@ -64,8 +73,24 @@ impl Device {
         unsupported()
     }
 
-    pub(super) fn is_exportable(self, _: usize) -> bool {
-        false
+    pub(crate) async fn kernel_loaded(self) -> Result<()> {
+        unsupported()
+    }
+
+    pub(super) fn export(self, _: usize) -> Option<Allocation> {
+        None
+    }
+
+    pub(crate) fn map(self, _: &Allocation) -> Result<Region> {
+        unsupported()
+    }
+
+    pub(crate) fn probe(self) -> Option<Allocation> {
+        None
+    }
+
+    pub(crate) fn try_mapping(self, _: &Allocation) -> Result<()> {
+        unsupported()
     }
 }
 

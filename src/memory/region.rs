@@ -5,17 +5,31 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
+use futures::channel::oneshot;
+use futures::future::BoxFuture;
 
-use super::cuda::Event;
+use super::cuda::{self, Event};
 use super::{Device, DeviceFrame, Frame};
-use crate::protocol::{FrameInfo, MemoryKind};
+use crate::protocol::{Allocation, FrameInfo, MemoryKind};
 use crate::{Result, error};
 
 /// Keeps some memory alive.
 pub(crate) type Keep = Arc<dyn Send + Sync>;
 
 /// Byte ranges as (offset, length), in the order in which they travel.
-pub(super) type PageList = Arc<[(usize, usize)]>;
+pub(crate) type PageList = Arc<[(usize, usize)]>;
+
+/// One copy of `len` bytes, between two offsets or two addresses. The copy kernel reads these.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub(crate) struct Piece {
+    pub(crate) from: usize,
+    pub(crate) to: usize,
+    pub(crate) len: usize,
+}
+
+/// Writes the next pieces to the start of a list, and says how many. It falls short only at its end.
+pub(crate) type NextPieces<'a> = &'a mut dyn FnMut(&mut [Piece]) -> usize;
 
 /// Contiguous memory, without its owner.
 #[derive(Clone, Copy, Debug)]
@@ -32,9 +46,16 @@ impl Span {
         Self { address: start.expose_provenance(), len, device: None, in_place: true }
     }
 
-    pub(super) fn slice(self, range: Range<usize>) -> Self {
+    #[inline]
+    pub(crate) fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len, "a span's slice lies within it");
         Self { address: self.address + range.start, len: range.len(), ..self }
+    }
+
+    /// The allocation around this, if it is on a GPU and another process can map it.
+    pub(crate) fn export(self) -> Option<Allocation> {
+        let allocation = self.device?.export(self.address)?;
+        allocation.offset_of(self.address, self.len).map(|_| allocation)
     }
 
     pub(crate) fn as_ptr(self) -> *mut u8 {
@@ -104,6 +125,32 @@ impl Region {
     pub(crate) fn keep(&self) -> Keep {
         self.keep.clone()
     }
+
+    pub(crate) fn span(&self) -> Span {
+        self.span
+    }
+
+    /// Starts to copy `pieces` of this to a destination, `to`. Each is on `device` or is pinned staging
+    /// memory, and the kernel has been loaded. `guard` is dropped once the GPU has finished.
+    pub(crate) fn copy_on(
+        &self,
+        device: Device,
+        to: &Self,
+        pieces: NextPieces<'_>,
+        guard: impl Send + Sync + 'static,
+    ) -> Result<BoxFuture<'static, Result<()>>> {
+        let (source, target) = (self.span, to.span);
+        let addresses = &mut |list: &mut [Piece]| {
+            let count = pieces(list);
+            for Piece { from, to, len } in &mut list[..count] {
+                *from = source.slice(*from..from.wrapping_add(*len)).address;
+                *to = target.slice(*to..to.wrapping_add(*len)).address;
+            }
+            count
+        };
+        // SAFETY: each piece lies within the two regions, which are kept, and `to` may be written.
+        unsafe { cuda::copy_pieces(device, addresses, Arc::new((self.keep(), to.keep(), guard))) }
+    }
 }
 
 /// A buffer as a transfer sees it: a region or some pages of one, and the GPU work to wait for.
@@ -146,6 +193,36 @@ impl AnyBuffer {
     pub(crate) fn shape(&self) -> Shape {
         let pieces = self.spans().filter(|span| span.len > 0).count();
         Shape { pieces, len: self.len(), ..self.region.span.shape() }
+    }
+
+    /// All that the pages are selected from.
+    pub(crate) fn region(&self) -> &Region {
+        &self.region
+    }
+
+    pub(crate) fn pages(&self) -> Option<&PageList> {
+        self.pages.as_ref()
+    }
+
+    /// Other `pages` of the region, which lie within it.
+    pub(crate) fn with_pages(self, pages: PageList) -> Self {
+        Self { pages: Some(pages), ..self }
+    }
+
+    /// Waits for the GPU work that was queued on the memory.
+    pub(crate) async fn ready(&self) -> Result<()> {
+        for event in &self.ready {
+            event.fired().await?;
+        }
+        Ok(())
+    }
+
+    /// Also returns a future that ends once nothing that is made from the first keeps the memory.
+    pub(crate) fn watched(mut self) -> (Self, oneshot::Receiver<()>) {
+        let (signal, dropped) = oneshot::channel();
+        // A tuple drops its fields in order.
+        self.region.keep = Arc::new((self.region.keep, signal));
+        (self, dropped)
     }
 
     /// The part that a payload of `len` bytes would fill.

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::buffer::{Readable, Writable};
+use super::ranges::total_within;
 use super::region::PageList;
-use super::{Frame, IntoFrame, Lease, Location, PagedFrame, RecvBuffer, SendBuffer};
+use super::{DeviceFrame, Frame, IntoFrame, Lease, Location, PagedFrame, RecvBuffer, SendBuffer};
 use crate::{BufferError, Result, error};
 
 /// A byte range of a buffer, to send from or receive into.
@@ -48,6 +49,10 @@ impl<B: SendBuffer> Readable for Slice<B> {
 
     fn shared(&self) -> Option<Bytes> {
         Some(self.buffer.shared()?.slice(self.range.clone()))
+    }
+
+    fn frozen(&self) -> Option<DeviceFrame> {
+        Some(self.buffer.frozen()?.slice(self.range.clone()))
     }
 
     fn byte_len(&self) -> Option<usize> {
@@ -127,7 +132,7 @@ impl<B: SendBuffer> Readable for Pages<B> {
 
 impl<B: RecvBuffer> Writable for Pages<B> {
     fn location_mut(&mut self) -> Result<Location> {
-        check_disjoint(&self.pages)?;
+        check_disjoint(&self.pages, contiguous_len(&self.buffer)?)?;
         let whole = self.buffer.location_mut()?;
         Ok(self.narrow(whole))
     }
@@ -167,22 +172,24 @@ pub(super) fn within(range: impl RangeBounds<usize>, len: usize) -> Result<Range
 }
 
 fn check_bounds(pages: &[(usize, usize)], size: usize) -> Result<()> {
-    let mut total = 0usize;
-    for (index, &(offset, len)) in pages.iter().enumerate() {
-        if offset > size || len > size - offset {
-            return Err(error!(
-                InvalidInput,
-                "page {index} (offset {offset}, length {len}) overruns the buffer of {size} bytes"
-            ));
-        }
-        total = total
-            .checked_add(len)
-            .ok_or_else(|| error!(InvalidInput, "the pages' total length overflows"))?;
+    if total_within(pages, size).is_some() {
+        return Ok(());
     }
-    Ok(())
+    let overruns = |&(offset, len): &(usize, usize)| offset > size || len > size - offset;
+    let Some(index) = pages.iter().position(overruns) else {
+        return Err(error!(InvalidInput, "the pages' total length overflows"));
+    };
+    let (offset, len) = pages[index];
+    Err(error!(
+        InvalidInput,
+        "page {index} (offset {offset}, length {len}) overruns the buffer of {size} bytes"
+    ))
 }
 
-fn check_disjoint(pages: &[(usize, usize)]) -> Result<()> {
+fn check_disjoint(pages: &[(usize, usize)], within: usize) -> Result<()> {
+    if are_distinct_slots(pages, within) {
+        return Ok(());
+    }
     let mut sorted: Vec<_> = pages.iter().copied().filter(|&(_, len)| len > 0).collect();
     sorted.sort_unstable_by_key(|&(offset, _)| offset);
     match sorted.array_windows().find(|[(offset, len), (next, _)]| offset + len > *next) {
@@ -191,5 +198,26 @@ fn check_disjoint(pages: &[(usize, usize)]) -> Result<()> {
             "the destination pages {first:?} and {second:?} overlap; give each byte one page"
         )),
         None => Ok(()),
+    }
+}
+
+/// Whether the pages are of one size, and each in its own slot of that size, as a cache's are. For
+/// many pages that is far quicker to see than sorting them.
+fn are_distinct_slots(pages: &[(usize, usize)], within: usize) -> bool {
+    let Some(&(_, size @ 1..)) = pages.first() else { return false };
+    let words = within / size / 64 + 1;
+    if words > 32 * pages.len() {
+        return false;
+    }
+    let (mut taken, shift) = (vec![0u64; words], size.trailing_zeros());
+    let mut take = |(offset, len): (usize, usize), slot: usize| {
+        let (word, bit) = (&mut taken[slot / 64], 1 << (slot % 64));
+        let was_free = *word & bit == 0;
+        *word |= bit;
+        was_free & (len == size) & (slot * size == offset)
+    };
+    match size.is_power_of_two() {
+        true => pages.iter().all(|&page| take(page, page.0 >> shift)),
+        false => pages.iter().all(|&page| take(page, page.0 / size)),
     }
 }

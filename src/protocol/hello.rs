@@ -10,7 +10,7 @@ use crate::{Result, error};
 
 /// The wire versions that this release speaks.
 pub const OLDEST_VERSION: u16 = 1;
-pub const NEWEST_VERSION: u16 = 3;
+pub const NEWEST_VERSION: u16 = 4;
 
 /// The upper half of the tag that a Rust peer offers. The lower half is its connection id.
 pub const MAGIC: u32 = u32::from_be_bytes(*b"ucxc");

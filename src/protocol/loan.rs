@@ -1,7 +1,9 @@
 //! How one process names a file, or a loan, to another on its host.
 
+use serde::{Deserialize, Serialize};
+
 /// Names an open file of a known process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileId {
     /// The descriptor in that process.
     pub descriptor: u32,

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 #![allow(missing_docs, reason = "public only to this repository's fuzz targets and benchmarks")]
 
+mod allocation;
 pub mod credit;
 pub mod descriptor;
 pub mod direct;
@@ -10,9 +11,12 @@ mod frame;
 pub mod hello;
 pub mod limits;
 mod loan;
+pub mod one_sided;
 pub mod python;
 pub mod record;
+pub mod ticket;
 
+pub use allocation::Allocation;
 pub use direct::MapEntry;
 pub use frame::{FrameInfo, MemoryKind};
 pub use loan::{FileId, LoanId};

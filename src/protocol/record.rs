@@ -121,6 +121,16 @@ pub enum Record<'a> {
     Unwant {
         tag: u64,
     },
+    /// From version 4: for [`Control`](super::one_sided::Control) to decode.
+    OneSided {
+        control: &'a [u8],
+    },
+    /// From version 4: an [`Allocation`](super::Allocation) that the receiver is to try mapping.
+    Probe {
+        allocation: &'a [u8],
+    },
+    /// From version 4: the sender could not.
+    Unmappable,
 }
 
 impl<'a> Record<'a> {
@@ -167,6 +177,9 @@ impl<'a> Record<'a> {
             }
             Self::Want { tag } => put!(18, &tag.to_le_bytes()),
             Self::Unwant { tag } => put!(19, &tag.to_le_bytes()),
+            Self::OneSided { control } => put!(20, control),
+            Self::Probe { allocation } => put!(21, allocation),
+            Self::Unmappable => put!(22),
         }
     }
 
@@ -203,6 +216,9 @@ impl<'a> Record<'a> {
             },
             18 => Self::Want { tag: bytes.try_get_u64_le()? },
             19 => Self::Unwant { tag: bytes.try_get_u64_le()? },
+            20 => Self::OneSided { control: bytes },
+            21 => Self::Probe { allocation: bytes },
+            22 => Self::Unmappable,
             _ => return Err(Malformed("a record's kind is unknown")),
         })
     }

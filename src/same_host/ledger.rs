@@ -19,7 +19,7 @@ use super::counters::{BUFFER_START, Counters, MOST_LOANS, Slot};
 use super::gate::Gate;
 use super::returns::UNMARKED;
 use super::send_buffer::{SendBuffer, Used};
-use crate::memory::{Arena, Keep, Layout, Returning, shared_file};
+use crate::memory::{Arena, DevicePool, Frame, Frames, Keep, Layout, Returning, shared_file};
 use crate::process::fork::ProcessBound;
 use crate::protocol::descriptor::Buffered;
 use crate::protocol::{FileId, LoanId};
@@ -72,7 +72,10 @@ struct Entry {
     slot: Slot,
     /// The counter's value until the loan is returned.
     counter: u32,
-    bytes: Bytes,
+    frames: Frames,
+    len: usize,
+    /// Where they lie, unless that is the shared pool on the host.
+    arena: Option<Arc<Arena>>,
 }
 
 impl Ledger {
@@ -103,10 +106,31 @@ impl Ledger {
     /// cap.
     pub(crate) fn lend(&self, bytes: Bytes) -> Option<Loan<'_>> {
         let (slab, offset) = self.arena.locate(&bytes).filter(|&(slab, _)| self.can_map(slab))?;
+        let slot = self.enter(Frames::from_buf([Frame::Host(bytes)]), None)?;
+        Some(Loan { ledger: Some(self), slot, slab, offset })
+    }
+
+    /// Reserves `frames` for the peer as one loan, if they lie in `pool` and it is under its cap.
+    pub(crate) fn lend_device(
+        self: &Arc<Self>,
+        frames: Frames,
+        pool: &DevicePool,
+    ) -> Option<DeviceLoan> {
+        let in_pool = |frame: &Frame| frame.as_device().is_some_and(|frame| pool.holds(frame));
+        let slot = frames
+            .iter()
+            .all(in_pool)
+            .then(|| self.enter(frames, Some(pool.arena().clone())))??;
+        Some(DeviceLoan { ledger: Some(self.clone()), slot })
+    }
+
+    #[inline]
+    fn enter(&self, frames: Frames, arena: Option<Arc<Arena>>) -> Option<Slot> {
+        let len = frames.iter().map(Frame::len).sum();
         // Dropped after the lock is released, since `Bytes` can have any owner.
         let mut returned = Vec::new();
         let mut book = self.book.lock();
-        let full = |book: &Book| bytes.len() > self.cap - book.lent || !book.has_slot();
+        let full = |book: &Book| len > self.cap - book.lent || !book.has_slot();
         book.since_collect += 1;
         if full(&book) || book.since_collect > COLLECT_EVERY.max(book.loans.len() / 2) {
             self.collect(&mut book, &mut returned);
@@ -115,9 +139,9 @@ impl Ledger {
             return None;
         }
         let (slot, counter) = book.take_slot();
-        book.lent += bytes.len();
-        book.loans.insert(slot.number(), Entry { slot, counter, bytes });
-        Some(Loan { ledger: Some(self), slot, slab, offset })
+        book.lent += len;
+        book.loans.insert(slot.number(), Entry { slot, counter, frames, len, arena });
+        Some(slot)
     }
 
     /// A process that drops its privileges, or just stops being dumpable, keeps only what is mapped.
@@ -221,9 +245,9 @@ impl Ledger {
         let unmarked = 0..UNMARKED.min(book.slots_used);
         let Book { loans, lent, spare, .. } = book;
         let mut take_back = |loan: Entry| {
-            *lent -= loan.bytes.len();
+            *lent -= loan.len;
             spare.push((loan.slot, loan.counter.wrapping_add(1)));
-            returned.push(self.arena.returning(loan.bytes));
+            returned.push(loan.arena.as_ref().unwrap_or(&self.arena).returning(loan.frames));
         };
         match self.counters.returns().filter(|_| !gone) {
             Some(marked) => unmarked.chain(marked.take()).for_each(|slot| {
@@ -260,6 +284,26 @@ impl Drop for Loan<'_> {
         if let Some(ledger) = self.ledger {
             ledger.counters.return_loan(self.slot);
         }
+    }
+}
+
+/// The same for device memory.
+pub(crate) struct DeviceLoan {
+    ledger: Option<Arc<Ledger>>,
+    slot: Slot,
+}
+
+impl DeviceLoan {
+    /// The number of its slot, which only the peer can now free.
+    pub(crate) fn sent(mut self) -> u32 {
+        self.ledger = None;
+        self.slot.number()
+    }
+}
+
+impl Drop for DeviceLoan {
+    fn drop(&mut self) {
+        self.ledger.iter().for_each(|ledger| ledger.counters.return_loan(self.slot));
     }
 }
 

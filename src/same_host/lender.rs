@@ -1,29 +1,48 @@
-//! The shared pool, and the ledgers of all the peers that it lends to.
+//! The shared pools, and the ledgers of all the peers that they lend to.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
 use super::ledger::Ledger;
 use crate::Result;
-use crate::memory::{HostPool, PoolOptions, Reclaim};
+use crate::memory::{DevicePool, HostPool, PoolOptions, Reclaim};
 use crate::process::fork::Origin;
 
 #[derive(Clone)]
 pub(crate) struct Lender {
     pool: HostPool,
+    device_pool: Arc<OnceLock<DevicePool>>,
     ledgers: Arc<Ledgers>,
 }
 
 impl Lender {
     pub(crate) fn new(options: &PoolOptions) -> Result<Self> {
         let ledgers = Arc::new(Ledgers(Mutex::default(), Some(Origin::here())));
-        Ok(Self { pool: HostPool::shareable(options, ledgers.clone())?, ledgers })
+        let pool = HostPool::shareable(options, ledgers.clone())?;
+        Ok(Self { pool, device_pool: Arc::default(), ledgers })
     }
 
     pub(crate) fn pool(&self) -> &HostPool {
         &self.pool
+    }
+
+    /// The one on a GPU, if it has been opened.
+    pub(crate) fn device_pool(&self) -> Option<&DevicePool> {
+        self.device_pool.get()
+    }
+
+    pub(crate) fn open_device_pool(
+        &self,
+        gpu: usize,
+        options: &PoolOptions,
+    ) -> Result<&DevicePool> {
+        if let Some(pool) = self.device_pool() {
+            return Ok(pool);
+        }
+        let pool = DevicePool::new(gpu, options.clone())?.shareable(self.ledgers.clone());
+        Ok(self.device_pool.get_or_init(|| pool))
     }
 
     /// Starts a record of what is lent to one peer, which may hold `cap` bytes at a time. One

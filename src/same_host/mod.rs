@@ -5,7 +5,10 @@
 mod access;
 mod borrower;
 mod counters;
+mod exit;
 mod gate;
+mod grant_gates;
+mod ipc;
 mod ledger;
 mod lender;
 mod remote;
@@ -13,6 +16,9 @@ mod returns;
 mod send_buffer;
 
 pub(crate) use borrower::Borrower;
-pub(crate) use ledger::{GateGuard, Ledger, Loan, Room};
+pub(crate) use exit::exited_or;
+pub(crate) use grant_gates::{Deadline, OwnGate, OwnGates, PeerGate, PeerGates};
+pub(crate) use ipc::Ipc;
+pub(crate) use ledger::{DeviceLoan, GateGuard, Ledger, Loan, Room};
 pub(crate) use lender::Lender;
 pub(crate) use remote::{Remote, guard_page};

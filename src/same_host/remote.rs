@@ -13,7 +13,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::borrower::Borrower;
 use super::counters::Counters;
-use crate::memory::Layout;
+use crate::memory::{Layout, Piece, Region, Span};
 use crate::process::fork::Origin;
 use crate::protocol::MapEntry;
 
@@ -90,6 +90,33 @@ impl Remote {
         copied.unwrap_or(Err(io::ErrorKind::ConnectionAborted.into()))
     }
 
+    /// Copies `pieces` from the peer's memory at `address` to `into`, a destination. The caller sees to
+    /// the gate.
+    pub(crate) fn get(&self, into: &Region, address: usize, pieces: &[Piece]) -> io::Result<()> {
+        let spans = pieces.iter().map(|&Piece { from, to, len }| (to, address + from, len));
+        self.copy_pieces(Way::Read, into, spans)
+    }
+
+    /// The reverse.
+    pub(crate) fn put(&self, from: &Region, address: usize, pieces: &[Piece]) -> io::Result<()> {
+        let spans = pieces.iter().map(|&Piece { from, to, len }| (from, address + to, len));
+        self.copy_pieces(Way::Write, from, spans)
+    }
+
+    /// Each piece is an offset in `ours`, an address of the peer's, and a length.
+    fn copy_pieces(
+        &self,
+        way: Way,
+        ours: &Region,
+        pieces: impl Iterator<Item = (usize, usize, usize)>,
+    ) -> io::Result<()> {
+        let mut call = Call::new(self, way);
+        for (offset, address, len) in pieces {
+            call.add(self, ours.span().slice(offset..offset + len), address)?;
+        }
+        call.make()
+    }
+
     /// Copies the bytes of `range` that both sides have a place for. `theirs` are in order.
     fn copy(
         &self,
@@ -104,13 +131,7 @@ impl Remote {
             let part = entry.offset.max(range.start)..range.end.min(entry.offset + entry.len);
             let address = entry.address + (part.start - entry.offset);
             for (offset, span) in ours.within(part) {
-                if span.device.is_some() {
-                    return Err(io::ErrorKind::Unsupported.into());
-                }
-                if call.is_full() {
-                    std::mem::replace(&mut call, Call::new(self, way)).make()?;
-                }
-                call.add(span.as_ptr(), address + offset, span.len);
+                call.add(self, span, address + offset)?;
             }
         }
         if call.len == 0 { Ok(()) } else { call.make() }
@@ -133,18 +154,23 @@ impl Call {
         Self { process: remote.process, way, ours, theirs, len: 0 }
     }
 
-    fn is_full(&self) -> bool {
-        self.ours.len().max(self.theirs.len()) == MOST_ENTRIES
-    }
-
-    fn add(&mut self, ours: *mut u8, theirs: usize, len: usize) {
-        self.ours.push(iovec { iov_base: ours.cast(), iov_len: len });
+    /// Makes the call first, if it is full.
+    #[inline]
+    fn add(&mut self, remote: &Remote, ours: Span, theirs: usize) -> io::Result<()> {
+        let Span { len, device: None, .. } = ours else {
+            return Err(io::ErrorKind::Unsupported.into());
+        };
+        if self.ours.len().max(self.theirs.len()) == MOST_ENTRIES {
+            std::mem::replace(self, Self::new(remote, self.way)).make()?;
+        }
+        self.ours.push(iovec { iov_base: ours.as_ptr().cast(), iov_len: len });
         // The kernel pins each of the peer's entries by itself, so neighbours are merged.
         match self.theirs[1..].last_mut() {
             Some(last) if last.iov_base.addr() + last.iov_len == theirs => last.iov_len += len,
             _ => self.theirs.push(iovec { iov_base: without_provenance_mut(theirs), iov_len: len }),
         }
         self.len += len;
+        Ok(())
     }
 
     fn make(mut self) -> io::Result<()> {
@@ -155,8 +181,8 @@ impl Call {
             Way::Write => libc::process_vm_writev,
         };
         let Self { process, ours, theirs, .. } = &self;
-        // SAFETY: our entries are `byte` and parts of a live layout on the host, which for a read is
-        // a destination. The peer keeps its entries until it has our verdict or has closed the gate.
+        // SAFETY: our entries are `byte` and parts of live memory on the host, which for a read is a
+        // destination. The peer keeps its entries until it has our verdict or has closed their gate.
         let copied = unsafe {
             copy(*process, ours.as_ptr(), ours.len() as _, theirs.as_ptr(), theirs.len() as _, 0)
         };

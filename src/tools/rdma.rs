@@ -3,31 +3,20 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use crate::connection::Interfaces;
+use crate::connection::instead_of_loopback;
 use crate::ucp::rdma::{GETTING_VERBS, Host, LockedMemory};
 use crate::ucp::settings;
 
 /// An address at which this host's processes can reach each other: loopback, unless UCX's settings leave
 /// only RDMA, which has no device there.
 pub fn own_address() -> Result<IpAddr> {
-    let (host, loopback) = (Host::this(), Ipv4Addr::LOCALHOST.into());
-    let mut ports = host.ports();
-    if ports.is_empty() {
-        return Ok(loopback);
+    if Host::this().ports().is_empty() {
+        return Ok(Ipv4Addr::LOCALHOST.into());
     }
     let settings = settings::choose(&[], Duration::ZERO, true)?;
-    let interfaces = Interfaces::list(&settings)?;
-    ports.retain(|port| interfaces.allows(port));
-    if ports.is_empty() || settings::allows_tcp(&settings) && interfaces.allows("lo") {
-        return Ok(loopback);
-    }
-    let mut names = ports.iter().flat_map(|port| host.interfaces(port));
-    names.find_map(|name| interfaces.address_of(&name)).with_context(|| {
-        let ports = ports.join(", ");
-        format!("the RDMA ports {ports} have no IP address; give them one, or allow `tcp` on `lo`")
-    })
+    Ok(instead_of_loopback(&settings)?.unwrap_or(Ipv4Addr::LOCALHOST.into()))
 }
 
 /// What keeps RDMA from this host's devices, and its remedy. `transports` are those that UCX has found.

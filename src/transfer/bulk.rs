@@ -4,11 +4,13 @@ use tracing::Instrument;
 
 use super::chunks::Chunks;
 use super::direct::DirectCopy;
+use super::mapped::{Mapped, Verdict};
 use super::plan;
 use super::route::{ByKind, Carrier, Direction, Moved};
-use crate::memory::Layout;
+use crate::memory::{Device, Layout, Region};
 use crate::protocol::MemoryKind;
 use crate::protocol::descriptor::Bulk;
+use crate::same_host::DeviceLoan;
 use crate::{ErrorKind, Result};
 
 /// A transfer that has all the memory that it will need, so that only the connection can fail it.
@@ -17,9 +19,14 @@ pub(crate) struct Transfer {
     tag: u64,
     /// What the counters get if it succeeds.
     payload: ByKind,
-    /// What is tried first.
-    direct: Option<Box<DirectCopy>>,
+    first: Option<First>,
     chunks: Chunks,
+}
+
+/// What is tried before UCX is, with a peer on this host.
+enum First {
+    Host(Box<DirectCopy>),
+    Device(Box<Mapped>),
 }
 
 impl Transfer {
@@ -33,10 +40,26 @@ impl Transfer {
         bulk: Option<Bulk>,
         payload: ByKind,
     ) -> Result<Self> {
-        let layouts = segments.iter().map(|(layout, _)| layout);
-        let direct = DirectCopy::new(carrier, direction, bulk, layouts)?;
+        let whole = || Layout::join(segments.iter().map(|(layout, _)| layout));
+        let on_device = segments.iter().all(|&(_, kind)| kind == MemoryKind::Device);
+        let first = match bulk {
+            Some(Bulk { direct: Some(_), transfer, .. }) if on_device => {
+                Some(First::Device(Mapped::new(carrier, direction, transfer, whole())?))
+            }
+            Some(Bulk { direct: Some(direct), transfer, .. }) => {
+                Some(First::Host(DirectCopy::new(carrier, direction, transfer, direct, whole())?))
+            }
+            _ => None,
+        };
         let chunks = Chunks::new(carrier.route(), direction, tag, segments, bulk)?;
-        Ok(Self { direction, tag, payload, direct, chunks })
+        Ok(Self { direction, tag, payload, first, chunks })
+    }
+
+    /// Offers the receiver all of this send's device data as `loan`.
+    pub(crate) fn lend(&mut self, loan: DeviceLoan) {
+        if let Some(First::Device(mapped)) = &mut self.first {
+            mapped.lend(loan);
+        }
     }
 
     /// A send to a Rust peer, in the best way for which there is staging memory, and that way.
@@ -81,12 +104,45 @@ impl Transfer {
     }
 
     async fn move_all(&mut self, carrier: &dyn Carrier) -> Result<Moved> {
-        let payload = self.payload;
-        if let Some(direct) = self.direct.take()
-            && direct.run(carrier, self.tag).await?
-        {
-            return Ok(Moved { payload, direct: true, staged: 0 });
-        }
-        Ok(Moved { payload, direct: false, staged: self.chunks.run(carrier).await? })
+        let verdict = match self.first.take() {
+            Some(First::Host(direct)) if direct.run(carrier, self.tag).await? => Verdict::Copied,
+            Some(First::Device(mut mapped)) => mapped.run(carrier, self.tag).await?,
+            _ => Verdict::Failed,
+        };
+        let staged = if verdict == Verdict::Failed { self.chunks.run(carrier).await? } else { 0 };
+        let (direct, lent) = (verdict == Verdict::Copied, verdict == Verdict::Kept);
+        Ok(Moved { payload: self.payload, direct, lent, staged })
+    }
+}
+
+/// The receiving of device data that its sender lends, which needs no memory of ours.
+pub(crate) struct Borrowing {
+    tag: u64,
+    mapped: Box<Mapped>,
+}
+
+impl Borrowing {
+    /// `len` is that of all the transfer's segments.
+    pub(crate) fn new(carrier: &dyn Carrier, tag: u64, len: usize) -> Result<Self> {
+        let mapped = Mapped::new(carrier, Direction::Receive, tag as u32, Layout::new(len, []))?;
+        Ok(Self { tag, mapped })
+    }
+
+    /// Views on `device` of the `frames`, each an offset and a length. If there can be none, a
+    /// [`Transfer`] with no direct copy must follow.
+    pub(crate) async fn run(
+        self,
+        carrier: &dyn Carrier,
+        device: Device,
+        frames: &[(usize, usize)],
+    ) -> Result<Option<Vec<Region>>> {
+        let views = self.mapped.borrow(carrier, device, frames.iter().copied()).await;
+        let Some(views) = views.map_err(|error| carrier.fail(error)).transpose() else {
+            return Ok(None);
+        };
+        let device = if views.is_ok() { frames.iter().map(|(_, len)| len).sum() } else { 0 };
+        let moved = Moved { payload: ByKind { host: 0, device }, ..Moved::default() };
+        let wanted = carrier.transferred(Direction::Receive, self.tag, moved);
+        views.and_then(|views| wanted.map(|()| Some(views)))
     }
 }

@@ -13,7 +13,7 @@ use crate::protocol::descriptor::Bulk;
 use crate::protocol::{Malformed, MemoryKind};
 use crate::ucp::{self, Payload, Request, Status};
 
-pub(super) struct Chunks {
+pub(crate) struct Chunks {
     direction: Direction,
     tag: u64,
     segments: Vec<SegmentMemory>,
@@ -49,12 +49,47 @@ impl Chunks {
     ) -> Result<Self> {
         let segment = |(layout, kind): (Layout, _)| {
             let (chunk, on_device) = plan::chunking(bulk, layout.len(), kind);
-            let is_served = |device: Device| !ucp::serves_one_gpu() || device.is_first();
+            let is_served =
+                |device: Device| !ucp::serves_one_gpu() || Device::first() == Some(device);
             let on_device = on_device && layout.device(0..layout.len()).is_none_or(is_served);
             SegmentMemory { layout, chunk, on_device }
         };
-        let segments: Vec<_> = segments.into_iter().map(segment).collect();
+        let capped = direction == Direction::Send && bulk.and_then(plan::leaner).is_some();
+        Self::with_staging(
+            route,
+            direction,
+            tag,
+            segments.into_iter().map(segment).collect(),
+            capped,
+        )
+    }
 
+    /// One chunk that is no part of a message, and that UCX gets as host memory.
+    pub(crate) fn single(
+        route: &Route,
+        direction: Direction,
+        tag: u64,
+        layout: Layout,
+    ) -> Result<Self> {
+        let segment = SegmentMemory { chunk: layout.len().max(1), layout, on_device: false };
+        Self::with_staging(route, direction, tag, vec![segment], false)
+    }
+
+    /// Moves a [`single`](Self::single) chunk. The peer cannot be told of a failure, so that ends the
+    /// connection.
+    pub(crate) async fn finish(mut self, carrier: &dyn Carrier) -> Result<()> {
+        let moved = self.run(carrier).await.map_err(|error| carrier.fail(error));
+        self.drain().await;
+        moved.map(drop)
+    }
+
+    fn with_staging(
+        route: &Route,
+        direction: Direction,
+        tag: u64,
+        segments: Vec<SegmentMemory>,
+        capped: bool,
+    ) -> Result<Self> {
         // For each kind of staging: how many chunks need it, and the longest.
         let mut needs = Vec::<(Stage, usize, usize)>::new();
         for segment in segments.iter().filter(|one| !one.layout.is_hole(0..one.layout.len())) {
@@ -69,7 +104,6 @@ impl Chunks {
                 }
             }
         }
-        let capped = direction == Direction::Send && bulk.and_then(plan::leaner).is_some();
         let alloc = if capped { Staging::alloc_within_cap } else { Staging::alloc };
         let mut spare = Vec::new();
         for (stage, count, longest) in needs {
@@ -143,7 +177,9 @@ impl Chunks {
             let layout = &self.segments[segment].layout;
             let region = match (&staging, path) {
                 (Some(region), _) => region.slice(0..range.len()),
-                (None, ChunkPath::InPlace) => layout.region(range.clone()),
+                (None, ChunkPath::InPlace) => {
+                    layout.region_at(range.clone()).expect("it is one piece")
+                }
                 (None, ChunkPath::Gathered) => break layout.list(range.clone()).into(),
                 (None, _) => break Payload::from(Region::empty()),
             };

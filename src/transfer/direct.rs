@@ -11,9 +11,9 @@ use super::route::{Carrier, Direction};
 use crate::Result;
 use crate::memory::{AnyBuffer, Layout, Region, Stage};
 use crate::progress::pace;
-use crate::protocol::descriptor::{Bulk, bulk_tag};
-use crate::protocol::direct::{self, MAP_ENTRY_LEN, REPLY};
-use crate::protocol::{Malformed, MapEntry};
+use crate::protocol::descriptor::bulk_tag;
+use crate::protocol::direct::{self, Direct, MAP_ENTRY_LEN, REPLY};
+use crate::protocol::{Malformed, MapEntry, MemoryKind};
 use crate::same_host::GateGuard;
 use crate::ucp::{Request, Status};
 
@@ -31,16 +31,14 @@ pub(super) struct DirectCopy {
 }
 
 impl DirectCopy {
-    /// `None` unless `bulk` asks for one.
-    pub(super) fn new<'a>(
+    pub(super) fn new(
         carrier: &dyn Carrier,
         direction: Direction,
-        bulk: Option<Bulk>,
-        layouts: impl Iterator<Item = &'a Layout>,
-    ) -> Result<Option<Box<Self>>> {
-        let Some(Bulk { direct: Some(direct), transfer, .. }) = bulk else { return Ok(None) };
+        transfer: u32,
+        direct: Direct,
+        layout: Layout,
+    ) -> Result<Box<Self>> {
         let route = carrier.route();
-        let layout = Layout::join(layouts);
         let (receivers, senders) = direct.shares(layout.len());
         let ((outgoing, ours), (incoming, theirs)) = match direction {
             Direction::Send => ((transfer, senders), (transfer | REPLY, receivers)),
@@ -52,7 +50,7 @@ impl DirectCopy {
         let room = (!ours.is_empty())
             .then(|| route.staging.alloc(Stage::Host, most * MAP_ENTRY_LEN))
             .transpose()?;
-        Ok(Some(Box::new(Self { direction, layout, outgoing, incoming, ours, theirs, room })))
+        Ok(Box::new(Self { direction, layout, outgoing, incoming, ours, theirs, room }))
     }
 
     /// Says whether all of the transfer under `tag` has been copied. The two sides come to the same answer.
@@ -65,7 +63,8 @@ impl DirectCopy {
         let guard = GateGuard::new(ledger, &self.layout, self.direction == Direction::Receive);
         // A receiver that cannot draw a map sends an empty one, and its verdict makes up for that.
         let most = direct::most_map_entries(self.layout.len(), route.link.version);
-        let map = self.layout.map(self.theirs.clone()).filter(|map| map.len() <= most);
+        let map =
+            self.layout.map(self.theirs.clone(), MemoryKind::Host).filter(|map| map.len() <= most);
         let mapping = (!self.theirs.is_empty())
             .then(|| self.send(carrier, direct::encode_map(map.as_deref().unwrap_or_default())));
 
@@ -82,7 +81,9 @@ impl DirectCopy {
             };
             let bytes = AnyBuffer::from(room.slice(0..len)).to_vec().unwrap_or_default();
             let theirs = direct::decode_map(&bytes, self.ours.clone())?;
-            if self.direction == Direction::Receive && !direct::covers(&theirs, self.ours.clone()) {
+            if self.direction == Direction::Receive
+                && !direct::covers(&theirs, self.ours.clone(), MemoryKind::Host)
+            {
                 return Err(Malformed("a map leaves out some of the data").into());
             }
             copied = copied && self.copy(carrier, tag, &theirs).await;

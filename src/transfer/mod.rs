@@ -5,6 +5,7 @@
 mod bulk;
 mod chunks;
 mod direct;
+mod mapped;
 pub(crate) mod plan;
 mod registration;
 mod route;
@@ -12,6 +13,7 @@ mod transport;
 
 pub use transport::{Transport, Transports};
 
-pub(crate) use bulk::Transfer;
+pub(crate) use bulk::{Borrowing, Transfer};
+pub(crate) use chunks::Chunks;
 pub(crate) use registration::Rdma;
 pub(crate) use route::{ByKind, Carrier, Direction, Moved, Route};

@@ -61,6 +61,8 @@ pub(crate) struct Capabilities {
     pub(crate) reaches_device: bool,
     /// Each side can have the kernel copy to and from the other's memory.
     pub(crate) direct: bool,
+    /// The peer can map our device memory, and return a loan of it.
+    pub(crate) maps_device: bool,
 }
 
 /// The sizes at which packing pays.
@@ -237,7 +239,17 @@ pub(crate) fn bulk(
     frame: impl Fn(usize) -> Shape,
 ) -> Bulk {
     let mut bulk = no_bulk(link);
+    let len = || segments.iter().map(|segment| segment.len).sum::<usize>();
+    let frames =
+        || segments.iter().flat_map(|segment| &segment.frames).map(|&(index, _)| frame(index));
+    let pieces = || frames().map(|frame| frame.pieces).sum::<usize>();
     if segments.iter().any(|segment| segment.kind == Device) {
+        if link.maps_device
+            && frames().all(|frame| frame.kind == Device && frame.in_place)
+            && pieces() <= direct::most_map_entries(len(), link.version)
+        {
+            bulk.direct = Some(Direct(0));
+        }
         let unstaged = |segment: &Segment| match segment.frames[..] {
             [(index, _)] => matches!(frame(index), Shape { in_place: true, pieces: 1, .. }),
             _ => false,
@@ -248,9 +260,7 @@ pub(crate) fn bulk(
             bulk.device_chunk = UNSTAGED_DEVICE_CHUNK;
         }
     } else if link.direct && !segments.is_empty() {
-        let len: usize = segments.iter().map(|segment| segment.len).sum();
-        let frames = segments.iter().flat_map(|segment| &segment.frames);
-        let pieces: usize = frames.map(|&(index, _)| frame(index).pieces).sum();
+        let (len, pieces) = (len(), pieces());
         if pieces <= direct::most_map_entries(len, link.version) && len >= pieces * SMALLEST_PIECES
         {
             let share = if len < SMALLEST_SPLIT { 0 } else { senders_share(len, pieces) };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 
 use super::plan;
-use crate::memory::Region;
+use crate::memory::{AnyBuffer, Region};
 use crate::progress::spawn_blocking;
 use crate::ucp::{Lookup, Payload, Registrar};
 
@@ -37,10 +37,26 @@ impl Rdma {
         if on_host && !(self.is_revocable && plan::is_worth_registering(region.len())) {
             return Some(Payload::copied(region));
         }
-        let registration = match self.registrar.look_up(&region) {
+        let registered = self.registered(&region).await;
+        registered.or_else(|| on_host.then(|| Payload::copied(region)))
+    }
+
+    pub(crate) fn is_revocable(&self) -> bool {
+        self.is_revocable
+    }
+
+    /// Whether one transfer of all of `buffer` is reason enough to register what it is selected from.
+    pub(crate) fn is_worth_registering(&self, buffer: &AnyBuffer) -> bool {
+        let is_lasting = !matches!(self.registrar.look_up(buffer.region()), Lookup::Unregistered);
+        is_lasting || buffer.pages().is_none() && plan::is_worth_registering(buffer.len())
+    }
+
+    /// `None` if it cannot be registered.
+    pub(crate) async fn registered(&self, region: &Region) -> Option<Payload> {
+        let registration = match self.registrar.look_up(region) {
             Lookup::Found(registration) => Some(registration),
             Lookup::Unregistered if plan::registers_quickly(region.len()) => {
-                self.registrar.pin(&region)
+                self.registrar.pin(region)
             }
             Lookup::Unregistered | Lookup::Lasting => {
                 let (registrar, region) = (self.registrar.clone(), region.clone());
@@ -49,9 +65,6 @@ impl Rdma {
                 spawn_blocking(&self.runtime, covering).await.ok().and_then(|(cover, _)| cover)
             }
         };
-        match registration {
-            Some(registration) => Some(Payload::registered(region, registration)),
-            None => on_host.then(|| Payload::copied(region)),
-        }
+        Some(Payload::registered(region.clone(), registration?))
     }
 }

@@ -2,14 +2,16 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::plan::{self, Capabilities};
 use super::registration::Rdma;
-use super::transport::Transports;
+use super::transport::{Transport, Transports};
 use crate::memory::{IoVec, Region, Staging};
 use crate::protocol::descriptor::Totals;
+use crate::protocol::direct::REPLY;
 use crate::protocol::{FrameInfo, MemoryKind};
-use crate::same_host::{Ledger, Remote};
+use crate::same_host::{Ipc, Ledger, Remote};
 use crate::ucp::{Payload, Request, Status};
 use crate::{Error, Result};
 
@@ -29,9 +31,35 @@ pub(crate) struct Route {
     /// Set if host data goes by RDMA.
     pub(crate) rdma: Option<Rdma>,
     pub(crate) staging: Arc<Staging>,
+    pub(crate) ipc: Arc<Ipc>,
+    /// How many transfers this side has numbered.
+    pub(crate) transfers: AtomicU32,
 }
 
 impl Route {
+    pub(crate) fn next_transfer(&self) -> u32 {
+        self.transfers.fetch_add(1, Ordering::Relaxed) & !REPLY
+    }
+
+    /// What the link can do for device data, which a probe may have changed since the handshake.
+    pub(crate) fn device_link(&self) -> Capabilities {
+        match self.ipc.has_failed() {
+            true => Capabilities { reaches_device: false, maps_device: false, ..self.link },
+            false => self.link,
+        }
+    }
+
+    /// Whether UCX would give device memory to an RDMA adapter, and that can reach it.
+    pub(crate) fn adapter_reaches_device(&self) -> bool {
+        self.link.reaches_device && self.transports.device() == Some(Transport::Rdma)
+    }
+
+    /// The paths that data takes, by the same token.
+    pub(crate) fn working_transports(&self) -> Transports {
+        let transports = self.transports.clone();
+        if self.ipc.has_failed() { transports.without_ipc() } else { transports }
+    }
+
     /// `region` in a form that keeps UCX from registering host memory.
     pub(super) fn unregistered(&self, region: Region) -> Payload {
         if self.rdma.is_some() {
@@ -73,6 +101,8 @@ pub(crate) struct Moved {
     pub(crate) payload: ByKind,
     /// It was a direct copy.
     pub(crate) direct: bool,
+    /// The receiver has kept a view of device data.
+    pub(crate) lent: bool,
     pub(crate) staged: usize,
 }
 
@@ -85,6 +115,8 @@ pub(crate) trait Carrier: Send + Sync {
     fn remote(&self) -> Option<Remote>;
     /// Whether small messages have lately had to pass bulk data.
     fn is_shared(&self) -> bool;
+    /// Notes that a GPU, which answers slowly, is about to be waited for.
+    fn note_gpu_work(&self);
     /// Ends the connection, and returns its first reason for ending.
     fn fail(&self, error: Error) -> Error;
     /// Like `fail`, for a failure that UCX reported.

@@ -78,6 +78,10 @@ impl Transports {
         }
     }
 
+    pub(super) fn without_ipc(self) -> Self {
+        Self { device: self.device.map(|_| self.host), ..self }
+    }
+
     /// Whether closing the endpoint ends the peer's access to our memory. With DC it keeps its access,
     /// since it talks to the worker and not to a queue pair of its own.
     pub(crate) fn is_revocable(&self) -> bool {

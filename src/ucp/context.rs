@@ -205,6 +205,20 @@ impl Registration {
         self.raw
     }
 
+    /// What a peer's adapter needs in order to reach the memory.
+    pub(super) fn key(&self) -> Option<Vec<u8>> {
+        let (api, mut start, mut len) = (self.context.api, null_mut(), 0);
+        // SAFETY: both handles are live. On success UCX lends that many bytes until they are released.
+        let pack = || unsafe {
+            Status::check((api.ucp_rkey_pack)(self.context.raw, self.raw, &mut start, &mut len))
+                .ok()?;
+            let key = slice::from_raw_parts(start.cast(), len).to_vec();
+            (api.ucp_rkey_buffer_release)(start);
+            Some(key)
+        };
+        unless_exiting(pack)?
+    }
+
     pub(super) fn is_of(&self, context: &Arc<Context>) -> bool {
         Arc::ptr_eq(&self.context, context)
     }

@@ -24,6 +24,8 @@ pub(crate) struct EndpointId {
 
 impl EndpointId {
     pub(super) const NONE: Self = Self { key: usize::MAX, serial: 0 };
+    /// For a request that is about all endpoints, and so is abandoned with none.
+    pub(super) const ALL: Self = Self { key: usize::MAX, serial: 1 };
 }
 
 pub(crate) enum Destination<'a> {

@@ -1,4 +1,4 @@
-//! The memory of a tagged operation, in the forms in which UCX is told of it.
+//! The memory of an operation, in the forms in which UCX is told of it.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -38,6 +38,12 @@ impl Payload {
             Some(list) => Self { owner: Region::holding(list.clone()), form: Form::Copied(list) },
             None => region.into(),
         }
+    }
+
+    /// For registered memory, the key to all of its registration.
+    pub(crate) fn key(&self) -> Option<Vec<u8>> {
+        let _context = self.owner.device().map(|device| device.enter()).transpose().ok()?;
+        self.registration()?.key()
     }
 
     pub(super) fn owner(&self) -> &Region {

@@ -58,7 +58,6 @@ impl Host<'_> {
     }
 
     /// The network interfaces whose addresses lead to `port`.
-    #[cfg(feature = "cli")]
     pub(crate) fn interfaces(&self, port: &str) -> Vec<String> {
         let (adapter, number) = port.split_once(':').unwrap_or_default();
         let adapter = self.adapter(adapter);

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use futures::channel::oneshot;
@@ -12,8 +13,9 @@ use super::callbacks::{self, Notes, RECORD_ID, Token};
 use super::context::Registration;
 use super::endpoints::{EndpointId, OpenEndpoint};
 use super::request::{Completion, Outcome, Request};
+use super::rma::{RemoteKey, RemoteMemory};
 use super::{Context, Payload, Status};
-use crate::memory::{Keep, Region};
+use crate::memory::{Keep, Piece, Region};
 
 /// A worker's operations. It lives only within that worker.
 pub(super) struct Requests {
@@ -139,10 +141,59 @@ impl Requests {
         })
     }
 
+    /// Gets or `puts` each piece, whose offsets are in `ours`, which is registered, and in `theirs`.
+    pub(super) fn copy_remote(
+        &mut self,
+        peer: &OpenEndpoint,
+        puts: bool,
+        ours: &Payload,
+        theirs: RemoteMemory<'_>,
+        pieces: &[Piece],
+    ) -> Vec<Request> {
+        assert!(ours.registration().is_some(), "UCX would register it under the lock");
+        // SAFETY: only this call and pending requests hold the key, and `detach` takes theirs.
+        let key = match unsafe { RemoteKey::unpack(self.api, peer, theirs.key) } {
+            Ok(key) => Rc::new(key),
+            Err(status) => return vec![Request::Done(Err(status))],
+        };
+        let post = |&Piece { from, to, len }: &Piece| {
+            let (here, there, kind) =
+                if puts { (from, to, Kind::Send) } else { (to, from, Kind::Get) };
+            let start = ours.owner().span().slice(here..here + len).as_ptr().cast::<c_void>();
+            let (address, slot) = ((theirs.address + there) as u64, self.pending.vacant_key());
+            // SAFETY: the endpoint is open, `post` keeps our memory, and the key is kept just below. For a
+            // get, our memory is a destination. The peer keeps its own until it is told or disconnected.
+            let request = self.post(peer.id(), kind, Some(ours), |api, params| unsafe {
+                match puts {
+                    true => {
+                        ((api.ucp_put_nbx)(peer.raw(), start, len, address, key.raw(), params), 0)
+                    }
+                    false => {
+                        ((api.ucp_get_nbx)(peer.raw(), start, len, address, key.raw(), params), 0)
+                    }
+                }
+            });
+            self.pending
+                .get_mut(slot)
+                .into_iter()
+                .for_each(|pending| pending.key = Some(key.clone()));
+            request
+        };
+        pieces.iter().map(post).collect()
+    }
+
     pub(super) fn flush(&mut self, endpoint: &OpenEndpoint) -> Request {
         self.post(endpoint.id(), Kind::Send, None, |api, params| {
             // SAFETY: the endpoint is open.
             (unsafe { (api.ucp_ep_flush_nbx)(endpoint.raw(), params) }, 0)
+        })
+    }
+
+    pub(super) fn flush_worker(&mut self) -> Request {
+        let worker = self.worker;
+        self.post(EndpointId::ALL, Kind::Send, None, |api, params| {
+            // SAFETY: the worker is live.
+            (unsafe { (api.ucp_worker_flush_nbx)(worker, params) }, 0)
         })
     }
 
@@ -259,7 +310,9 @@ impl Requests {
         match kind {
             Kind::TagReceive => params.cb.recv = Some(callbacks::tag_received),
             Kind::StreamReceive => params.cb.recv_stream = Some(callbacks::stream_received),
-            Kind::Record | Kind::Send | Kind::Close => params.cb.send = Some(callbacks::sent),
+            Kind::Record | Kind::Send | Kind::Get | Kind::Close => {
+                params.cb.send = Some(callbacks::sent)
+            }
         }
         // Saying so spares UCX a look-up, and keeps its inline sends once a GPU is in use.
         if region.is_none_or(|region| region.device().is_none()) {
@@ -279,6 +332,7 @@ impl Requests {
             kind,
             endpoint,
             registration: None,
+            key: None,
             memory,
             exposed: false,
             abandoned: false,
@@ -353,9 +407,11 @@ impl Requests {
         if !self.pending.is_empty() {
             self.context.note_stranded_requests();
         }
-        for (_, pending) in &self.pending {
+        for (_, pending) in &mut self.pending {
             // SAFETY: the request has not been freed, and is not used again.
             unsafe { (self.api.ucp_request_free)(pending.raw) };
+            // UCX may use the key as it purges the request, and frees it with the worker.
+            std::mem::forget(pending.key.take());
         }
     }
 
@@ -372,6 +428,10 @@ impl Requests {
     /// Notes a call, made elsewhere, that needs progress.
     pub(super) fn note_posted(&mut self) {
         self.activity.posted = true;
+    }
+
+    pub(super) fn note_used_device(&mut self) {
+        self.used_device = true;
     }
 
     pub(super) fn take_used_device(&mut self) -> bool {
@@ -391,6 +451,7 @@ impl Requests {
 enum Kind {
     Record,
     Send,
+    Get,
     TagReceive,
     StreamReceive,
     Close,
@@ -404,6 +465,7 @@ struct Pending {
     endpoint: EndpointId,
     /// Declared before the memory, so that it is dropped first.
     registration: Option<Arc<Registration>>,
+    key: Option<Rc<RemoteKey>>,
     memory: Option<Keep>,
     /// Device memory, which a peer may copy by itself.
     exposed: bool,

@@ -18,8 +18,8 @@ use super::records::Backlogs;
 use super::request::{Completion, Outcome, Request};
 use super::requests::{Activity, Exposed, Requests};
 use super::sockets::UcxSocket;
-use super::{Complaints, Context, DataPort, Payload, Status};
-use crate::memory::Region;
+use super::{Complaints, Context, DataPort, Payload, RemoteMemory, Status};
+use crate::memory::{Piece, Region};
 use crate::{ErrorKind, Result, error};
 
 /// How long a dying worker waits for its endpoints to finish closing.
@@ -206,6 +206,11 @@ impl Worker {
     /// Whether device memory has been posted since the last call. GPUs answer slowly.
     pub(crate) fn take_used_device(&mut self) -> bool {
         self.requests.take_used_device()
+    }
+
+    /// Counts GPU work that UCX knows nothing of.
+    pub(crate) fn note_used_device(&mut self) {
+        self.requests.note_used_device();
     }
 
     pub(crate) fn has_requests(&self) -> bool {
@@ -395,6 +400,22 @@ impl Worker {
         request
     }
 
+    /// Gets or `puts` each piece, whose offsets are in `ours`, which is registered, and in `theirs`. A put
+    /// has arrived only after a [`flush`](Self::flush).
+    pub(crate) fn copy_remote(
+        &mut self,
+        id: EndpointId,
+        puts: bool,
+        ours: &Payload,
+        theirs: RemoteMemory<'_>,
+        pieces: &[Piece],
+    ) -> Vec<Request> {
+        match self.endpoints.get(id) {
+            Some(open) => self.requests.copy_remote(open, puts, ours, theirs, pieces),
+            None => vec![Request::Done(Err(Status::CANCELED))],
+        }
+    }
+
     pub(crate) fn send_stream(&mut self, id: EndpointId, from: &Region) -> Request {
         self.post(id, |requests, to| requests.send_stream(to, from))
     }
@@ -408,6 +429,12 @@ impl Worker {
     pub(crate) fn flush(&mut self, id: EndpointId) -> Request {
         self.with_records(id, Backlogs::flush);
         self.post(id, Requests::flush)
+    }
+
+    /// Flushes every endpoint. It also waits until those that have been closed have lost their queue
+    /// pairs, which a forced close does not.
+    pub(crate) fn flush_all(&mut self) -> Request {
+        self.requests.flush_worker()
     }
 
     fn post(

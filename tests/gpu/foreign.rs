@@ -106,7 +106,9 @@ fn round_trip(exportable: bool, allocate: impl Fn(&Gpu) -> (u64, Free)) {
                 endpoint.recv_into(TAG, target).await.unwrap();
                 let in_place = exportable && registered && *link == Link::SharedMemory;
                 let staged = (endpoint.stats().staged_bytes - before) as usize;
-                assert_eq!(staged, if in_place { 0 } else { 2 * MOVED });
+                // The echo is from a pool, and so on one host is copied straight to any memory.
+                let received = if *link == Link::SharedMemory { 0 } else { MOVED };
+                assert_eq!(staged, if in_place { 0 } else { MOVED + received });
 
                 let mut found = vec![0_u8; LEN];
                 // SAFETY: as above, and this copy is over when it returns.

@@ -1,10 +1,10 @@
-//! When device memory that a peer may be copying to, by CUDA IPC, comes back after a failure.
+//! When device memory that a peer may be copying to, by CUDA IPC, comes back after a failure. Only
+//! UCX has a sender copy, so most of these send a `CudaSlice`, which the receiver does not map.
 
 use std::future::pending;
 
 use tokio::runtime::Runtime;
 use tokio::time::sleep;
-use ucx_comm::cudarc::driver::CudaViewMut;
 
 use crate::gate::Gate;
 use crate::*;
@@ -17,14 +17,13 @@ fn both_ends_get_their_memory_back_after_an_abort() {
     Pair::new().only(Link::SharedMemory).run(
         async |Side { context, endpoint, peer, .. }| {
             let gpu = Gpu::new(context);
-            let (sent, ()) =
-                tokio::join!(endpoint.send(TAG, gpu.buffer(&pattern(1, LEN))), async {
-                    endpoint.probe(TAG).await.unwrap();
-                    peer.meet().await;
-                    endpoint.abort();
-                });
+            let (sent, ()) = tokio::join!(endpoint.send(TAG, gpu.slice(&pattern(1, LEN))), async {
+                endpoint.probe(TAG).await.unwrap();
+                peer.meet().await;
+                endpoint.abort();
+            });
             drop(sent.unwrap_err());
-            eventually(|| gpu.pool.stats().used == 0).await;
+            eventually(|| context.staging_stats().device.used == 0).await;
         },
         async |Side { context, endpoint, peer, .. }| {
             let gpu = Gpu::new(context);
@@ -59,10 +58,9 @@ fn after_a_hang_up(aborts: bool, check: impl AsyncFnOnce(&Gpu, &Peer)) {
         let runtime = Runtime::new().unwrap();
         let context = runtime.block_on(async { Link::SharedMemory.context() });
         let (endpoint, gpu) = (peer.connect(&context).await, Gpu::new(&context));
-        let (gate, mut buffer) = (Gate::new(&gpu.stream), gpu.pool.alloc(LEN).unwrap());
+        let (gate, buffer) = (Gate::new(&gpu.stream), gpu.slice(&vec![0; LEN]));
         // The message is announced, and its data held back.
         gate.shut();
-        buffer.write(&gpu.stream, |_: CudaViewMut<'_, u8>| {}).unwrap();
         runtime.block_on(async { assert_pending(endpoint.send(TAG, buffer)).await });
         peer.meet().await;
         if aborts {

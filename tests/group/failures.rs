@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::future::pending;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::join_all;
@@ -61,8 +61,10 @@ fn kill_during(operation: impl AsyncFn(&Group) -> Result<()>) {
             let mut ranks = Ranks::start(&role, SIZE, network);
             ranks.peers.iter().for_each(|peer| peer.tell(victim));
             join_all(ranks.peers.iter().map(|peer| peer.hear::<()>())).await;
+            let start = Instant::now();
             ranks.peers.remove(victim).kill().await;
             within(PROMPTLY, join_all(ranks.peers.iter().map(|peer| peer.hear::<()>()))).await;
+            eprintln!("rank {victim}, {network:?}: all had failed after {:?}", start.elapsed());
             ranks.meet().await;
             ranks.join().await;
         }

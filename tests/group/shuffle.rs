@@ -206,6 +206,34 @@ fn a_writer_sends_without_being_polled() {
     run(async { Ranks::start(&role, 2, Network::SharedMemory).join().await });
 }
 
+/// On one host, some of them lie in their sender's buffer for the link.
+#[test]
+fn messages_that_are_kept_stay_intact_and_leave_room_to_send() {
+    const LEN: usize = 100 * KIB;
+    const COUNT: usize = 80;
+    let role = Role::new(async |_, seat: Seat| {
+        let (group, other) = (seat.join().await, 1 - seat.rank);
+        let input = (0..COUNT).map(|seed| Ok::<_, Error>((other, message(seed, LEN))));
+        let output = group.shuffle_stream(2, MIB, stream::iter(input)).await.unwrap();
+        let kept: Vec<_> = output.try_collect().await.unwrap();
+        let copied = group.context().host_pool().stats().used;
+        assert!((COUNT / 2 * LEN..COUNT * 3 / 4 * LEN).contains(&copied), "{copied} bytes");
+
+        // Neither rank has begun to receive this, so it needs that buffer.
+        group.barrier().await.unwrap();
+        let peer = group.peer(other).await.unwrap();
+        peer.send_message(message(COUNT, 900 * KIB)).await.unwrap();
+        group.barrier().await.unwrap();
+        work::check(&peer.recv_message().await.unwrap(), COUNT, 900 * KIB);
+
+        group.close().await.unwrap();
+        drop((group, peer));
+        assert_eq!(kept.len(), COUNT);
+        kept.iter().enumerate().for_each(|(seed, (_, kept))| work::check(kept, seed, LEN));
+    });
+    run(async { Ranks::start(&role, 2, Network::SharedMemory).join().await });
+}
+
 pub async fn feed(
     writer: ShuffleWriter,
     count: usize,

@@ -134,6 +134,11 @@ fn one_listener_serves_rust_and_python() {
             assert!(error.to_string().contains("Python"), "{error}");
         }
 
+        let ticket = other.expose_read_only("text").unwrap().ticket();
+        let error = python.get(&ticket, .., vec![0; 4]).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(error.to_string().contains("Python") && error.into_buffer().is_some());
+
         // Both still work, Python even with a buffer that a Rust peer would have been lent.
         dialled.send(Tag(1), pattern(1, 1000)).await.unwrap();
         check(&rust.recv(Tag(1)).await.unwrap(), Host, 1, 1000);

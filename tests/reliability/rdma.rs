@@ -165,6 +165,17 @@ fn with_little_locked_memory_rdma_alone_is_refused_by_name() {
 
 #[test]
 #[ignore = "needs RDMA"]
+fn on_rdma_alone_loopback_is_refused_with_the_remedy() {
+    run(async {
+        let listener = Link::Rdma.context().listen("127.0.0.1:0").await.unwrap();
+        let context = Link::Rdma.builder().ucx_option("TLS", "rc").build().unwrap();
+        let error = context.connect(listener.local_addr()).await.unwrap_err();
+        assert!(error.to_string().contains("the adapter's address"), "{error}");
+    });
+}
+
+#[test]
+#[ignore = "needs RDMA"]
 fn what_cannot_be_pinned_is_sent_and_received_all_the_same() {
     let server = Role::new(async |parent, ()| {
         limit_locked_memory(90_000 * KIB);

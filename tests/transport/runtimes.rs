@@ -186,7 +186,7 @@ fn a_waker_is_not_dropped_under_the_lock() {
     impl Drop for Task {
         fn drop(&mut self) {
             let (endpoint, (done, finished)) = (self.0.clone(), std::sync::mpsc::channel());
-            std::thread::spawn(move || done.send(endpoint.stats()));
+            std::thread::spawn(move || done.send(endpoint.stats()).is_ok());
             self.1.send(finished.recv_timeout(Duration::from_secs(10)).is_ok()).unwrap();
         }
     }

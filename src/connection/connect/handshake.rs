@@ -9,18 +9,19 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::diagnosis::Diagnosis;
 use super::shared_memory::{self, Shared};
 use super::stream::Stream;
-use super::{agreement, socket};
+use super::{agreement, probe, socket};
 use crate::connection::any::Connection;
 use crate::connection::census::Busy;
 use crate::connection::descriptors::Reservation;
 use crate::connection::devices::Interfaces;
 use crate::connection::link::Link;
-use crate::connection::native::{self, NativePeer, Terms};
+use crate::connection::native::{self, GrantLink, NativePeer, Terms};
 use crate::connection::network::Assignment;
 use crate::connection::python::{self, PythonPeer};
 use crate::connection::resources::Resources;
 use crate::connection::teardown::Endpoints;
 use crate::connection::workers::{Ahead, LocalWorker};
+use crate::memory::Device;
 use crate::process::fork;
 use crate::progress::Endpoint;
 use crate::protocol::hello::{self, Hello};
@@ -108,8 +109,10 @@ impl Handshake {
         let (peer, link, local) = self.in_time(self.with_rust(greeted, ahead)).await?;
         let worker = self.worker.settle(local.is_none());
         let endpoints = Endpoints::new(self.control, local, worker, self.busy);
-        self.resources.runtime().spawn(fork::task(native::supervise(link.clone(), endpoints)));
-        Ok(Connection::Native(Arc::new(NativePeer::new(link, peer.limits))))
+        let grants = GrantLink::new(link.clone());
+        let supervisor = native::supervise(link.clone(), grants.clone(), endpoints);
+        self.resources.runtime().spawn(fork::task(supervisor));
+        Ok(Connection::Native(Arc::new(NativePeer::new(link, grants, peer.limits))))
     }
 
     async fn in_time<T>(&self, steps: impl Future<Output = Result<T>>) -> Result<T> {
@@ -207,6 +210,15 @@ impl Handshake {
         route.link.version = peer.newest_version.min(hello::NEWEST_VERSION);
         route.link.direct = remote.is_some();
         route.peer_process = borrower.as_ref().map(Borrower::process);
+        borrower.iter().for_each(|borrower| route.ipc.start(borrower));
+        // CUDA refuses to map a process's own memory.
+        route.link.maps_device = route.link.version >= 4
+            && route.transports.device() == Some(Transport::CudaIpc)
+            && route.ledger.is_some()
+            && route.peer_process.is_some_and(|process| process != std::process::id());
+        if [&ours, &peer].iter().all(|side| side.properties.contains_key(probe::GPU_OPEN)) {
+            probe::exchange(&stream, &route).await?;
+        }
         let terms = Terms {
             listened: self.diagnosis.listened(),
             their_limits: peer.limits,
@@ -229,6 +241,9 @@ impl Handshake {
         properties.extend(workers.into_iter().flat_map(|workers| workers.host().properties()));
         if self.worker.registrar().is_some() {
             properties.insert(GPU_DIRECT.into(), self.resources.has_gpu_direct().into());
+        }
+        if Device::first().is_some() {
+            properties.insert(probe::GPU_OPEN.into(), 1);
         }
         Ok(Hello {
             oldest_version: hello::OLDEST_VERSION,
@@ -274,13 +289,21 @@ impl Handshake {
             local_addr: greeted.local_addr,
             peer_addr: greeted.peer_addr,
             transports,
-            link: Capabilities { transport, version: 0, reaches_device, direct: false },
+            link: Capabilities {
+                transport,
+                version: 0,
+                reaches_device,
+                direct: false,
+                maps_device: false,
+            },
             our_id: self.id,
             their_id: 0,
             peer_process: None,
             ledger: None,
             rdma,
             staging: self.resources.staging().clone(),
+            ipc: Arc::default(),
+            transfers: AtomicU32::new(0),
         }
     }
 

@@ -5,6 +5,7 @@ mod diagnosis;
 mod dial;
 mod handshake;
 mod listen;
+mod probe;
 mod refusal;
 mod shared_memory;
 mod socket;

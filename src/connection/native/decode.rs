@@ -9,7 +9,7 @@ use crate::connection::delivery::{Body, PendingBulk, Slot, Unfinished, padded_fr
 use crate::memory::{
     Frame, Frames, HOST_ALIGN, Message, aligned_buffer, aligned_copy, collect_small,
 };
-use crate::protocol::descriptor::{self, Entry, FramePath, MessageDescriptor};
+use crate::protocol::descriptor::{self, Buffered, Entry, FramePath, MessageDescriptor};
 use crate::protocol::limits::Limits;
 use crate::protocol::record::Record;
 use crate::protocol::{LoanId, Malformed, credit};
@@ -187,6 +187,18 @@ impl Decoder {
         let frames = padded_frames(&inline, message.entries().map(|entry| entry.len));
         let message = Message::from_parts(aligned_copy(header, 0), frames, self.header_depth);
         Ok(if transient { Body::Transient(message, separate) } else { Body::Message(message) })
+    }
+
+    /// Lets the receiver keep a message where it lies in the peer's send buffer. The last quarter of
+    /// that is always copied out of, so that messages that are kept cannot use it all up.
+    pub(super) fn leave_in_place(&self, place: Buffered, len: usize, body: Body) -> Body {
+        let is_low = place.offset as usize + len <= self.limits.eager_budget() / 4 * 3;
+        match body {
+            Body::Transient(message, false) if is_low && !self.pool_is_limited => {
+                Body::Message(message)
+            }
+            body => body,
+        }
     }
 
     /// Shows a peer on this host that this side is polling for the message that has this `mark`.

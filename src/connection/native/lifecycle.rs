@@ -2,6 +2,7 @@
 //! received. Bulk data that is under way holds the end back.
 
 use super::close::{Close, Event};
+use super::controls::Controls;
 use super::outbox::Outbox;
 use super::transfers::{Transfers, UnderWay};
 use crate::connection::delivery::{PendingBulk, Refusal};
@@ -19,6 +20,7 @@ pub(super) struct Lifecycle {
     ending: Ending,
     version: u16,
     transfers: Transfers,
+    controls: Controls,
     /// For how many more transfers the connection counts as shared between bulk data and small messages.
     shared_for: u8,
     /// Bulk data for the supervisor to decline. It already counts as being received.
@@ -35,6 +37,7 @@ impl Lifecycle {
             ending: Ending::new(route.peer_addr),
             version: route.link.version,
             transfers: Transfers::default(),
+            controls: Controls::default(),
             shared_for: 0,
             unwanted: Vec::new(),
             peer_aborted: false,
@@ -67,6 +70,17 @@ impl Lifecycle {
 
     pub(super) fn transfers(&mut self) -> &mut Transfers {
         &mut self.transfers
+    }
+
+    pub(super) fn controls(&mut self) -> &mut Controls {
+        &mut self.controls
+    }
+
+    /// The supervisor is woken by the first, and starts their reader.
+    pub(super) fn control_arrived(&mut self, record: &[u8], later: &mut Deferred) {
+        if self.controls.push(record, later) {
+            self.ending.notify(later);
+        }
     }
 
     pub(super) fn is_cancelled(&self, direction: Direction, tag: u64) -> bool {
@@ -131,6 +145,7 @@ impl Lifecycle {
     /// Ends the connection, and returns its first reason for ending.
     pub(super) fn fail(&mut self, error: Error, later: &mut Deferred) -> Error {
         self.close.handle(Event::Ended);
+        self.controls.readers().wake_all(later);
         self.ending.notify(later);
         self.ending.end(error)
     }

@@ -2,8 +2,10 @@
 
 mod channels;
 mod close;
+mod controls;
 mod decode;
 mod flow;
+mod grants;
 mod lifecycle;
 mod outbox;
 mod peer;
@@ -18,5 +20,6 @@ mod wants;
 
 pub(crate) use peer::NativePeer;
 
+pub(super) use grants::GrantLink;
 pub(super) use session::{Session, Terms};
 pub(super) use supervise::supervise;

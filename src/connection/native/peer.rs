@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures::stream::unfold;
 use tokio::runtime::Handle;
 
+use super::grants::GrantLink;
 use super::recv::Receiver;
 use super::send::Sender;
 use super::session::Session;
@@ -24,12 +25,17 @@ pub(crate) struct NativePeer {
     link: Arc<Link<Session>>,
     sender: Sender,
     receiver: Receiver,
+    grants: Arc<GrantLink>,
 }
 
 impl NativePeer {
-    pub(crate) fn new(link: Arc<Link<Session>>, their_limits: Limits) -> Self {
+    pub(crate) fn new(
+        link: Arc<Link<Session>>,
+        grants: Arc<GrantLink>,
+        their_limits: Limits,
+    ) -> Self {
         let sender = Sender::new(link.clone(), their_limits);
-        Self { sender, receiver: Receiver::new(link.clone()), link }
+        Self { sender, receiver: Receiver::new(link.clone()), link, grants }
     }
 
     #[inline]
@@ -40,6 +46,10 @@ impl NativePeer {
     #[inline]
     pub(crate) fn receiver(&self) -> &Receiver {
         &self.receiver
+    }
+
+    pub(crate) fn grants(&self) -> &Arc<GrantLink> {
+        &self.grants
     }
 
     pub(crate) fn route(&self) -> &Route {
@@ -59,6 +69,10 @@ impl NativePeer {
             .session()
             .wait(WaitFor::Accept, |session, _, _| session.queues().accept_channel())
             .await
+    }
+
+    pub(crate) fn read_in_place(&self, id: u32) {
+        self.link.session().with(|session, _| session.read_in_place(id));
     }
 
     pub(crate) fn finish_channel(&self, id: u32) {

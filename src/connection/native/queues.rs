@@ -404,10 +404,10 @@ impl Queues {
         }
     }
 
-    /// The mark of the message that a receiver is polling for.
+    /// The mark of the message that a receiver is polling for, unless it would read that `in_place`.
     #[inline]
-    pub(super) fn awaited_mark(&self) -> Option<u32> {
-        Some(self.awaited?.mark(self.arrivals))
+    pub(super) fn awaited_mark(&self, in_place: &[Source]) -> Option<u32> {
+        Some(self.awaited.filter(|source| !in_place.contains(source))?.mark(self.arrivals))
     }
 
     // Channels.
@@ -553,6 +553,7 @@ impl Queues {
             WaitFor::Open => Some(self.channels.openers()),
             WaitFor::Accept => Some(self.channels.acceptors()),
             WaitFor::Stopped(id) => self.channels.watchers(id),
+            WaitFor::Control => Some(self.life.controls().readers()),
             WaitFor::Ending => Some(self.life.ending().watchers()),
         }
     }
@@ -581,7 +582,7 @@ impl Queues {
             }
             WaitFor::Credit(to) => self.flows.left(to, key, later),
             WaitFor::Open => self.channels.openers().wake(0, later),
-            WaitFor::Probe(_) | WaitFor::AnyMessage => {}
+            WaitFor::Probe(_) | WaitFor::AnyMessage | WaitFor::Control => {}
             WaitFor::Accept | WaitFor::Stopped(_) | WaitFor::Ending => {}
         }
         if let WaitFor::Inbox(Source::Tag(tag)) | WaitFor::Probe(tag) = reason {

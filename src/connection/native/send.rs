@@ -23,13 +23,13 @@ use crate::progress::{Io, WaitKey, WaitMode, Waiter, pace};
 use crate::protocol::descriptor::{
     self, Buffered, Bulk, Entry, FramePath, INLINE, MessageDescriptor, Segment, Totals,
 };
-use crate::protocol::direct::REPLY;
+use crate::protocol::direct::Direct;
 use crate::protocol::limits::Limits;
 use crate::protocol::record::Record;
 use crate::protocol::{MemoryKind, credit};
-use crate::same_host::{Loan, Room};
+use crate::same_host::{DeviceLoan, Loan, Room};
 use crate::transfer::plan::{self, Eager};
-use crate::transfer::{ByKind, Carrier, Transfer};
+use crate::transfer::{ByKind, Carrier, Transfer, Transport};
 use crate::ucp::Worker;
 use crate::{BufferError, Result};
 
@@ -37,8 +37,6 @@ pub(crate) struct Sender {
     link: Arc<Link<Session>>,
     /// The peer's.
     limits: Limits,
-    /// How many transfers have been numbered.
-    transfers: AtomicU32,
     /// How many messages have gone since one was last found to be awaited.
     unawaited: AtomicU32,
 }
@@ -79,7 +77,7 @@ impl Drop for Budget<'_> {
 
 impl Sender {
     pub(super) fn new(link: Arc<Link<Session>>, limits: Limits) -> Self {
-        Self { link, limits, transfers: AtomicU32::new(0), unawaited: AtomicU32::new(0) }
+        Self { link, limits, unawaited: AtomicU32::new(0) }
     }
 
     pub(super) fn send_tag<B: SendBuffer>(
@@ -170,12 +168,20 @@ impl Sender {
         location: Location,
         may_be_eager: bool,
     ) -> Result<B, BufferError<B>> {
+        let frozen = buffer.frozen().map(Frame::Device);
         let (lease, from) = Lease::new(buffer, location);
-        let sent = pace::after(self.send_any(Source::Tag(tag), from, may_be_eager)).await;
+        let sent = pace::after(self.send_any(Source::Tag(tag), from, frozen, may_be_eager)).await;
         lease.finish(sent).map(|(buffer, ())| buffer)
     }
 
-    async fn send_any(&self, to: Source, from: AnyBuffer, may_be_eager: bool) -> Result<()> {
+    /// `frozen` is the same memory, if that is on a GPU and can outlive the send.
+    async fn send_any(
+        &self,
+        to: Source,
+        from: AnyBuffer,
+        frozen: Option<Frame>,
+        may_be_eager: bool,
+    ) -> Result<()> {
         let shape @ Shape { len, kind, .. } = from.shape();
         let entry = Entry { len, kind, path: plan::tag(len, kind, || false) };
         let on_host = kind == MemoryKind::Host;
@@ -190,8 +196,8 @@ impl Sender {
         let mut totals = Totals::default();
         totals.add(entry);
         let planned = Planned { to, header: &[], entries: &[entry], totals, inline: empty() };
-        self.send_planned(planned, SmallVec::new(), |_| shape, |_| Layout::whole(from.clone()))
-            .await
+        let lay_out = |_: &Segment| Layout::whole(from.clone());
+        self.send_planned(planned, SmallVec::new(), frozen.as_slice(), |_| shape, lay_out).await
     }
 
     pub(crate) async fn send_message(&self, channel: u32, message: Message) -> Result<()> {
@@ -217,7 +223,9 @@ impl Sender {
                 // Boxed, so that a small message has a small future to move about.
                 let shape = |index: usize| frames[index].shape();
                 Box::pin(
-                    self.send_planned(planned, loans, shape, |segment| message.layout(segment)),
+                    self.send_planned(planned, loans, frames, shape, |segment| {
+                        message.layout(segment)
+                    }),
                 )
                 .await
             } else {
@@ -294,11 +302,13 @@ impl Sender {
         Ok(())
     }
 
-    /// `shape` describes a frame by its index, and `lay_out` gives the memory of a segment.
+    /// `shape` describes a frame by its index, and `lay_out` gives the memory of a segment. `frozen`
+    /// has all the frames, or none if they cannot be lent.
     async fn send_planned<'a>(
         &self,
         planned: Planned<'_, impl Iterator<Item = &'a [u8]> + Clone>,
         loans: SmallVec<[Loan<'_>; 1]>,
+        frozen: &[Frame],
         shape: impl Fn(usize) -> Shape,
         lay_out: impl Fn(&Segment) -> Layout,
     ) -> Result<()> {
@@ -311,7 +321,8 @@ impl Sender {
                 session.queues().could_commit(to, charge, ahead)
             };
             poll_fn(|cx| waiter.poll_and_stay(cx, &mut has_turn)).await?;
-            let prepared = self.prepare(planned.entries, &planned.totals, shape, lay_out)?;
+            let prepared =
+                self.prepare(planned.entries, &planned.totals, frozen, shape, lay_out)?;
             (bulk, transfer) = (prepared.0, Some(prepared.1));
         }
         self.commit(waiter, &planned, bulk, &loans, None).await?;
@@ -334,20 +345,51 @@ impl Sender {
         &self,
         entries: &[Entry],
         totals: &Totals,
+        frozen: &[Frame],
         shape: impl Fn(usize) -> Shape,
         lay_out: impl Fn(&Segment) -> Layout,
     ) -> Result<(Bulk, Box<Transfer>)> {
         let (route, segments) = (self.link.route(), descriptor::segments(entries.iter().copied()));
-        let bulk = Bulk {
-            transfer: self.transfers.fetch_add(1, Ordering::Relaxed) & !REPLY,
+        let mut bulk = Bulk {
+            transfer: route.next_transfer(),
             separate: !self.link.resources().config().packing,
-            ..plan::bulk(&route.link, &segments, shape)
+            ..plan::bulk(&route.device_link(), &segments, shape)
         };
+        let mut loan = None;
+        if totals.on_device > 0 {
+            self.send_probe();
+            loan = bulk.direct.and_then(|_| self.lend_device(&segments, frozen));
+            bulk.direct = loan.as_ref().map(|_| Direct::LENDS).or(bulk.direct);
+        }
         let memory = || segments.iter().map(|segment| (lay_out(segment), segment.kind)).collect();
         let tag = descriptor::bulk_tag(route.their_id, bulk.transfer);
-        let (bulk, transfer) =
+        let (bulk, mut transfer) =
             Transfer::fitting(&*self.link, tag, memory, bulk, ByKind::of(totals))?;
+        loan.into_iter().for_each(|loan| transfer.lend(loan));
         Ok((bulk, Box::new(transfer)))
+    }
+
+    /// Has the peer try CUDA IPC, unless it has been asked to already.
+    fn send_probe(&self) {
+        let route = self.link.route();
+        if route.link.version >= 4
+            && route.transports.device() == Some(Transport::CudaIpc)
+            && let Some(probe) = route.ipc.probe_to_send()
+        {
+            let mut allocation = Vec::new();
+            probe.encode(&mut allocation);
+            let record = Record::Probe { allocation: &allocation };
+            self.link.session().with(|session, _| session.life().tell(record));
+        }
+    }
+
+    /// Reserves all the frames in `segments` as a loan, if that can be done.
+    fn lend_device(&self, segments: &[Segment], frozen: &[Frame]) -> Option<DeviceLoan> {
+        let pool = self.link.resources().lender().device_pool()?;
+        let indices = segments.iter().flat_map(|segment| &segment.frames);
+        let frames =
+            indices.map(|&(index, _)| frozen.get(index).cloned()).collect::<Option<_>>()?;
+        self.link.route().ledger.as_ref()?.lend_device(frames, pool)
     }
 
     #[inline]

@@ -1,6 +1,8 @@
 //! The state of a connection to a Rust peer, as its worker sees it: what the peer's records do. All of
 //! this runs under the worker's lock.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::channels::End;
@@ -20,8 +22,8 @@ use crate::progress::{self, Deferred, Io, WaitKey, WaitQueue, Waitable, shutdown
 use crate::protocol::descriptor::{INLINE, MessageDescriptor, Totals};
 use crate::protocol::limits::Limits;
 use crate::protocol::record::{self, Record};
-use crate::protocol::{Malformed, credit};
-use crate::same_host::{Borrower, Remote};
+use crate::protocol::{Allocation, Malformed, credit};
+use crate::same_host::{Borrower, Ipc, Remote};
 use crate::transfer::{ByKind, Direction, Moved, Route};
 use crate::ucp::{EndpointId, Status, Worker};
 use crate::{Error, Result, error};
@@ -30,6 +32,9 @@ pub(crate) struct Session {
     decoder: Decoder,
     queues: Queues,
     remote: Option<Remote>,
+    /// The channels whose messages are read in the peer's send buffer.
+    in_place: Vec<Source>,
+    ipc: Arc<Ipc>,
 }
 
 /// What the handshake has learnt that only a session needs.
@@ -48,7 +53,13 @@ impl Session {
             decoder: Decoder::new(route.our_id, config, borrower),
             queues: Queues::new(life, listened, config, their_limits),
             remote,
+            in_place: Vec::new(),
+            ipc: route.ipc.clone(),
         }
+    }
+
+    pub(super) fn read_in_place(&mut self, channel: u32) {
+        self.in_place.push(Source::Channel(channel));
     }
 
     #[inline(always)]
@@ -141,6 +152,11 @@ impl Session {
             }
             Record::Want { tag } => self.queues.flows().want(tag, later)?,
             Record::Unwant { tag } => self.queues.flows().unwant(tag),
+            Record::OneSided { control } => self.life().control_arrived(control, later),
+            Record::Probe { mut allocation } => {
+                self.ipc.note_probe(Allocation::decode(&mut allocation)?)
+            }
+            Record::Unmappable => self.ipc.note_failure(),
             Record::Goodbye => {
                 self.life().advance(Event::Goodbye, later);
                 self.queues.wake_all(later);
@@ -179,7 +195,10 @@ impl Session {
         let eager = if message.buffered.is_none() { credit::eager(&totals) } else { 0 };
         let charge = Charge { credit, eager };
         self.queues.arrived(source, charge, &totals)?;
-        let body = self.decoder.unpack(&message, is_tag, whole)?;
+        let mut body = self.decoder.unpack(&message, is_tag, whole)?;
+        if let Some(place) = message.buffered.filter(|_| self.in_place.contains(&source)) {
+            body = self.decoder.leave_in_place(place, totals.inline, body);
+        }
         self.life().note_message(totals.has_bulk, Event::Announced);
         self.queues.deliver(source, charge, body, later);
         Ok(())
@@ -269,6 +288,10 @@ impl PeerSession for Session {
     fn put_back(&mut self, source: Source, delivery: Delivery, later: &mut Deferred) {
         self.queues.put_back(source, delivery, later);
     }
+
+    fn refuse_ipc(&mut self) {
+        self.life().tell(Record::Unmappable);
+    }
 }
 
 impl Waitable for Session {
@@ -319,7 +342,7 @@ impl progress::Session for Session {
 
     #[inline]
     fn polled_in_vain(&mut self) {
-        if let Some(mark) = self.queues.awaited_mark() {
+        if let Some(mark) = self.queues.awaited_mark(&self.in_place) {
             self.decoder.beat(mark);
         }
     }

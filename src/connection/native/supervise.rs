@@ -5,21 +5,55 @@ use std::sync::Arc;
 use futures::future::OptionFuture;
 use tokio::time::timeout;
 
+use super::grants::GrantLink;
 use super::session::Session;
 use crate::connection::ending::TEARDOWN_STEP;
 use crate::connection::in_flight::{InFlight, Notice};
 use crate::connection::landing;
 use crate::connection::link::{Link, PeerSession};
 use crate::connection::teardown::Endpoints;
+use crate::process::fork;
 use crate::progress::Endpoint;
 use crate::transfer::Carrier;
 use crate::ucp::Worker;
 
-pub(crate) async fn supervise(link: Arc<Link<Session>>, endpoints: Endpoints) {
-    endpoints.supervise(&link, serve(&link, endpoints.data())).await;
+pub(crate) async fn supervise(
+    link: Arc<Link<Session>>,
+    grants: Arc<GrantLink>,
+    endpoints: Endpoints,
+) {
+    let grants = GivesUp(grants);
+    let serving = async {
+        tokio::select! {
+            () = serve(&link, endpoints.data()) => {}
+            () = grants.0.stand_by() => {}
+        }
+    };
+    endpoints.supervise(&link, serving).await;
     let notice = Notice::expect(link.route(), endpoints.control(), &link.closed().await);
     let in_flight = stop_device_copies(&link, endpoints.control(), notice.as_ref()).await;
-    endpoints.tear_down(&link, in_flight, notice).await;
+    endpoints.tear_down(&link, in_flight, notice, |is_closed| grants.closed(is_closed)).await;
+}
+
+/// Ends the peer's use of grants when it is dropped, by the runtime too.
+struct GivesUp(Arc<GrantLink>);
+
+impl GivesUp {
+    /// What the peer's adapter could reach is kept until the queue pair has gone.
+    fn closed(self, is_closed: bool) {
+        if is_closed && self.0.end() {
+            tokio::spawn(fork::task(async move {
+                let this = self;
+                this.0.release_after_flush().await
+            }));
+        }
+    }
+}
+
+impl Drop for GivesUp {
+    fn drop(&mut self) {
+        self.0.give_up();
+    }
 }
 
 /// Declines what nobody wants, until the connection has ended.

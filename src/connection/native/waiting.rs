@@ -20,6 +20,8 @@ pub(crate) enum WaitFor {
     Accept,
     /// The end of sending on a channel.
     Stopped(u32),
+    /// A record about a grant.
+    Control,
     /// A step towards the end of the connection.
     Ending,
 }

@@ -25,7 +25,7 @@ pub(crate) fn supervise(
             never = HeldHangUp::expire(held) => match never {},
         }
         let in_flight = device_memory_in_flight(&link, endpoints.control());
-        endpoints.tear_down(&link, in_flight, None).await;
+        endpoints.tear_down(&link, in_flight, None, drop).await;
     }
 }
 

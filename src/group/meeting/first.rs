@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use super::place::Opened;
 use super::wire::{self, Answer, Greeting, Join, LONGEST_REPORT, Report};
-use super::{Terms, name_ranks, never_came, this_process};
+use super::{Terms, listen, name_ranks, never_came, this_process};
 use crate::group::Group;
 use crate::group::roster::{Member, Roster};
 use crate::group::wire::VERSION;
@@ -28,7 +28,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) async fn lead(context: &Context, terms: Terms, opened: Opened) -> Result<Group> {
-    let listener = context.listen((terms.ip.unwrap_or(opened.ip()), 0)).await?;
+    let listener = listen(context, &terms, opened.ip()).await?;
     let (id, limit) = (opened.greeting().group, terms.timeout);
     let mut meeting = Meeting::new(terms, opened);
     meeting.gather().await?;

@@ -15,7 +15,8 @@ pub(super) use place::Place;
 
 use super::roster::{Member, Roster};
 use super::{Group, connect};
-use crate::{Address, Context, Result, error};
+use crate::connection::instead_of_loopback;
+use crate::{Address, Context, Listener, Result, error};
 
 pub(super) struct Terms {
     pub(super) rank: usize,
@@ -61,6 +62,15 @@ pub(super) async fn form(
 
 fn has_port_0(address: &Address) -> bool {
     address.as_str().rsplit_once(':').is_some_and(|(_, port)| port.parse() == Ok(0_u16))
+}
+
+/// Listens for links: where `terms` say, or else on this rank's address in the `meeting`.
+async fn listen(context: &Context, terms: &Terms, meeting: IpAddr) -> Result<Listener> {
+    let ip = match terms.ip {
+        None if meeting.is_loopback() => instead_of_loopback(context.settings())?,
+        given => given,
+    };
+    context.listen((ip.unwrap_or(meeting), 0)).await
 }
 
 /// Makes this rank's links of the tree.

@@ -10,7 +10,7 @@ use tokio::time::{Sleep, sleep, timeout};
 
 use super::place::{Absent, Place, unspecified};
 use super::wire::{self, Answer, Greeting, Join, LONGEST_ANSWER, Report};
-use super::{Terms, link_up, never_came, this_process};
+use super::{Terms, link_up, listen, never_came, this_process};
 use crate::group::Group;
 use crate::group::roster::{Member, Roster};
 use crate::group::wire::VERSION;
@@ -28,7 +28,7 @@ pub(super) async fn join(context: &Context, terms: &Terms, place: &Place) -> Res
     let theirs = stream.peer_addr().map_err(lost)?.ip();
     // On rank 0's host, this rank must be as easy to reach as that.
     let ours = if greeting.is_everywhere && ours.is_loopback() { unspecified(ours) } else { ours };
-    let listener = context.listen((terms.ip.unwrap_or(ours), 0)).await?;
+    let listener = listen(context, terms, ours).await?;
 
     let (rank, size) = (terms.rank, terms.size);
     let member = Member { address: listener.local_addr(), host: context.host() };

@@ -18,7 +18,8 @@ use crate::{Message, Result};
 /// from one rank come in the order in which they were inserted.
 ///
 /// As a [`Stream`] it ends when the shuffle is complete, or after an error. Dropping it discards the
-/// rest of this rank's messages, and the other ranks go on.
+/// rest of this rank's messages, and the other ranks go on. Keeping it unread stops them, and so every
+/// rank's [`close`](Group::close).
 pub struct ShuffleReader {
     /// Keeps the group's tasks running.
     _group: Group,

@@ -65,6 +65,7 @@ pub(crate) fn finish_gpu_work() -> bool {
 
 /// What the process keeps, for good, of a GPU that it has used.
 pub(super) struct Gpu {
+    device: Device,
     handle: sys::CUdevice,
     context: sys::CUcontext,
     pub(super) copier: Copier,
@@ -114,14 +115,15 @@ impl Device {
         // SAFETY: the handle came from CUDA just now.
         let context = unsafe { result::primary_ctx::retain(handle) }.doing("starting the GPU")?;
         let _context = Entered::push(context)?;
-        let gpu = &*Box::leak(Box::new(Gpu { handle, context, copier: Copier::new(self)? }));
+        let copier = Copier::new(self)?;
+        let gpu = &*Box::leak(Box::new(Gpu { device: self, handle, context, copier }));
         FIRST.get_or_init(|| gpu);
         Ok(slot.get_or_init(|| gpu))
     }
 
-    /// Whether it is the one that [`bind_thread`] makes current.
-    pub(crate) fn is_first(self) -> bool {
-        self.gpu().is_ok_and(|gpu| FIRST.get().is_some_and(|first| std::ptr::eq(*first, gpu)))
+    /// The first that this process opened, which is the one that [`bind_thread`] makes current.
+    pub(crate) fn first() -> Option<Self> {
+        FIRST.get().map(|gpu| gpu.device)
     }
 
     /// Makes the GPU's context current until the guard is dropped.
@@ -132,6 +134,11 @@ impl Device {
     /// Blocks until the copy kernel is loaded.
     pub(in crate::memory) fn load_kernel(self) -> Result<()> {
         self.gpu()?.copier.kernel.load().map(drop)
+    }
+
+    /// The same, without blocking this thread.
+    pub(crate) async fn kernel_loaded(self) -> Result<()> {
+        self.gpu()?.copier.kernel.loaded().await.map(drop)
     }
 
     pub(in crate::memory) fn total_memory(self) -> Result<usize> {
@@ -174,18 +181,6 @@ impl Device {
             cause.0
         )
     }
-
-    /// Whether CUDA IPC can export the allocation at `address`.
-    pub(in crate::memory) fn is_exportable(self, address: usize) -> bool {
-        let Ok(_context) = self.enter() else { return false };
-        let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE;
-        let mut capable = 0u64;
-        // SAFETY: CUDA only looks the address up, and writes a boolean to `capable`.
-        let found = unsafe {
-            sys::cuPointerGetAttribute((&raw mut capable).cast(), attribute, address as u64)
-        };
-        found.result().is_ok() && capable != 0
-    }
 }
 
 /// Restores the thread's previous context when dropped.
@@ -216,11 +211,15 @@ struct Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         UNFREED.lock().push((self.device, self.span));
-        // Freeing waits for every kernel on the GPU, which a runtime's thread must not do.
-        match tokio::runtime::Handle::try_current() {
-            Ok(runtime) => drop(runtime.spawn_blocking(free_released)),
-            Err(_) => free_released(),
-        }
+        off_the_runtime(free_released);
+    }
+}
+
+/// Freeing and unmapping wait for every kernel on the GPU, which a runtime's thread must not do.
+pub(super) fn off_the_runtime(free: impl FnOnce() + Send + 'static) {
+    match tokio::runtime::Handle::try_current() {
+        Ok(runtime) => drop(runtime.spawn_blocking(free)),
+        Err(_) => free(),
     }
 }
 

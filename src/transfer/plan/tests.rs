@@ -8,6 +8,7 @@ const LOCAL: Capabilities = Capabilities {
     version: 3,
     reaches_device: true,
     direct: true,
+    maps_device: false,
 };
 /// On one host, where the kernel refuses direct copies.
 const QUEUE: Capabilities = Capabilities { direct: false, ..LOCAL };
@@ -181,4 +182,23 @@ fn a_send_with_no_room_to_stage_goes_by_the_host_and_then_in_small_chunks() {
     let ways = std::iter::successors(Some(best), |&bulk| leaner(bulk));
     let chunks = ways.map(|bulk| chunking(Some(bulk), 1 << 30, Device));
     assert!(chunks.eq([(256 * MIB, true), (MIB, false), (64 * KIB, false)]));
+}
+
+#[test]
+fn a_receiver_maps_device_data_if_all_of_it_can_be_mapped() {
+    let mapping = Capabilities { version: 4, maps_device: true, ..LOCAL };
+    for (link, frames, is_mapped) in [
+        (mapping, &[device(8), host(100), device(1 << 30)][..], true),
+        (mapping, &[Shape { pieces: 4096, ..device(128 * MIB) }], true),
+        (mapping, &[Shape { pieces: 4096, ..device(MIB) }], false),
+        (mapping, &[device(8), cuda_slice(8)], false),
+        (mapping, &[device(8), host(MIB)], false),
+        (LOCAL, &[device(8)], false),
+    ] {
+        assert_eq!(
+            plan(link, frames, false).1.direct,
+            is_mapped.then_some(Direct(0)),
+            "{frames:?}"
+        );
+    }
 }

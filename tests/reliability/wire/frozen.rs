@@ -1,4 +1,4 @@
-//! Samples of wire versions 1 to 3. Every later release must read them, so never change one.
+//! Samples of wire versions 1 to 4. Every later release must read them, so never change one.
 
 use ucx_comm::MemoryKind::{Device, Host};
 use ucx_comm::protocol::credit::{self, charge};
@@ -6,8 +6,13 @@ use ucx_comm::protocol::descriptor::{self, Buffered, Bulk, Entry, FramePath, Mes
 use ucx_comm::protocol::direct::{self, Direct};
 use ucx_comm::protocol::hello::{self, Hello, Invitation};
 use ucx_comm::protocol::limits::Limits;
+use ucx_comm::protocol::one_sided::{
+    self, Attachment, Control, GateId, Refusal, Reply, Request, Way,
+};
 use ucx_comm::protocol::record::{self, Prefix, Record, TAGS};
-use ucx_comm::protocol::{FileId, LoanId, MapEntry};
+use ucx_comm::protocol::ticket::GrantId;
+use ucx_comm::protocol::{Allocation, FileId, LoanId, MapEntry};
+use ucx_comm::{Access, Ticket};
 
 #[test]
 fn the_handshake() {
@@ -186,8 +191,91 @@ fn the_charge_for_a_record() {
     assert_eq!(charge(100, 3, true), 8_740);
 }
 
-fn hex(text: &str) -> Vec<u8> {
+pub fn hex(text: &str) -> Vec<u8> {
     let digits: String = text.split_whitespace().collect();
     let byte = |start| u8::from_str_radix(&digits[start..start + 2], 16).unwrap();
     (0..digits.len()).step_by(2).map(byte).collect()
+}
+
+pub const TICKET: &str = "01 03 01 0807060504030201 0900000000000000 0010000000000000 976c938a";
+
+/// Each of them in msgpack, with names in ASCII and other bytes in hexadecimal after a `%`.
+pub fn controls() -> Vec<(&'static str, Control)> {
+    let (grant, file) = (GrantId { owner: 1, serial: 2 }, FileId { descriptor: 3, inode: 4 });
+    let request = Request { number: 5, grant, ranges: vec![(6, 7)] };
+    let gate = GateId { file, index: 8, serial: 9 };
+    let allocation = Allocation { id: 1, address: 2, len: 3, handle: [4; 8] };
+    let reply = |reply| Control::Reply { number: 5, reply };
+    let refusal = |refusal| reply(Reply::Refused(refusal));
+    let attached = |way| {
+        let (readable, writable, pages) = (true, false, Some(1));
+        reply(Reply::Attached(Attachment { readable, writable, address: 6, len: 7, pages, way }))
+    };
+    vec![
+        ("%81a6 Attach %9205920102", Control::Attach { number: 5, grant }),
+        ("%81a3 Get %930592010291920607", Control::Get(request.clone())),
+        ("%81a3 Put %930592010291920607", Control::Put(request)),
+        ("%81a4 Note %92920102 %9107", Control::Note { grant, bytes: vec![7] }),
+        ("%a5 Noted", Control::Noted),
+        ("%81a9 Shortened %920102", Control::Shortened(grant)),
+        ("%81a7 Revoked %920102", Control::Revoked(grant)),
+        ("%81a8 Released %920102", Control::Released(grant)),
+        ("%81a5 Reply %9205a4 Done", reply(Reply::Done)),
+        ("%81a5 Reply %9205a6 Served", reply(Reply::Served)),
+        ("%81a5 Reply %920581a7 Refused %a7 Unknown", refusal(Refusal::Unknown)),
+        ("%81a5 Reply %920581a7 Refused %a7 Revoked", refusal(Refusal::Revoked)),
+        ("%81a5 Reply %920581a7 Refused %a7 Expired", refusal(Refusal::Expired)),
+        ("%81a5 Reply %920581a7 Refused %ab OutOfBounds", refusal(Refusal::OutOfBounds)),
+        ("%81a5 Reply %920581a7 Refused %a6 Denied", refusal(Refusal::Denied)),
+        ("%81a5 Reply %920581a7 Refused %81a6 Failed %a1 x", refusal(Refusal::Failed("x".into()))),
+        (
+            "%81a5 Reply %920581a8 Attached %96c3c206070181a4 Host %939203040809",
+            attached(Way::Host(gate)),
+        ),
+        (
+            "%81a5 Reply %920581a8 Attached %96c3c206070181a6 Device %92939203040809 %94010203980404040404040404",
+            attached(Way::Device(gate, allocation)),
+        ),
+        (
+            "%81a5 Reply %920581a8 Attached %96c3c206070181a4 Rdma %929101c0",
+            attached(Way::Rdma(vec![1], None)),
+        ),
+    ]
+}
+
+#[test]
+fn what_version_4_adds() {
+    for (sample, record) in [
+        ("14 aa", Record::OneSided { control: &[0xaa] }),
+        ("15 aa", Record::Probe { allocation: &[0xaa] }),
+        ("16", Record::Unmappable),
+    ] {
+        assert_eq!(Record::decode(&hex(sample)), Ok(record));
+    }
+    for (sample, control) in controls() {
+        let bytes = |word: &str| word.strip_prefix('%').map_or_else(|| word.into(), hex);
+        let sample = Vec::from_iter(sample.split(' ').flat_map(bytes));
+        assert_eq!((control.encode(), Control::decode(&sample)), (sample.clone(), Ok(control)));
+    }
+    assert_eq!(one_sided::encode_pages(&[(1, 2)]), hex("0100000000000000 0200000000000000"));
+
+    let ticket = Ticket::from_bytes(&hex(TICKET)).unwrap();
+    assert_eq!((ticket.len(), ticket.access(), ticket.kind()), (4096, Access::ReadWrite, Device));
+    assert_eq!(ticket.to_bytes(), hex(TICKET));
+
+    let handle = "0400000000000000".repeat(8);
+    let sample = hex(&format!(
+        "07000000 01000000 0100000000000000 0020000000000000 0001000000000000 {handle}
+        0000000000000000 1020000000000000 0300000000000000"
+    ));
+    let map = direct::DeviceMap::decode(&sample, 3).unwrap();
+    assert_eq!(
+        map.allocations[..],
+        [Allocation { id: 1, address: 0x2000, len: 256, handle: [4; 8] }]
+    );
+    assert_eq!(
+        (map.loan, &map.entries[..]),
+        (Some(7), &[MapEntry { offset: 0, address: 0x2010, len: 3 }][..])
+    );
+    assert_eq!((map.encode(), Direct::LENDS), (sample, Direct(1)));
 }

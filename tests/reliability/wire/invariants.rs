@@ -3,10 +3,10 @@
 use serde::de::IgnoredAny;
 use ucx_comm::protocol::descriptor::{self, FramePath, MessageDescriptor};
 use ucx_comm::protocol::hello::{self, Hello, Invitation};
-
+use ucx_comm::protocol::one_sided::{self, Control};
 use ucx_comm::protocol::record::{self, Prefix, Record};
 use ucx_comm::protocol::{MapEntry, direct, python};
-use ucx_comm::{ErrorKind, Message};
+use ucx_comm::{ErrorKind, Message, Ticket};
 
 pub fn record(bytes: &[u8]) {
     let Ok((prefix, rest)) = Prefix::decode(bytes) else { return };
@@ -27,6 +27,10 @@ pub fn record(bytes: &[u8]) {
 
 /// An accepted map can be followed without further checks.
 pub fn map(bytes: &[u8]) {
+    if let Ok(map) = direct::DeviceMap::decode(bytes, 4096) {
+        assert_eq!(map.encode(), bytes);
+        assert!(map.entries.iter().all(|entry| entry.offset + entry.len <= 4096));
+    }
     let share = 100..1 << 40;
     let Ok(entries) = direct::decode_map(bytes, share.clone()) else { return };
     assert_eq!(direct::encode_map(&entries), bytes);
@@ -68,6 +72,29 @@ pub fn descriptor(bytes: &[u8]) {
     for (entry, times) in entries.iter().zip(placed) {
         assert_eq!(times, usize::from(!matches!(entry.path, FramePath::Inline | FramePath::Lent)));
     }
+}
+
+/// The bytes are tried as they are, and with the checksum that gets them past the first check.
+pub fn ticket(bytes: &[u8]) {
+    let sealed = [bytes, &sha1_smol::Sha1::from(bytes).digest().bytes()[..4]].concat();
+    for bytes in [bytes, &sealed] {
+        match Ticket::from_bytes(bytes) {
+            Ok(ticket) => assert_eq!(ticket.to_bytes(), bytes),
+            Err(error) => assert_eq!(error.kind(), ErrorKind::InvalidTicket),
+        }
+    }
+}
+
+pub fn control(bytes: &[u8]) {
+    if let Ok(pages) = one_sided::decode_pages(bytes, 1 << 40) {
+        assert!(bytes.starts_with(&one_sided::encode_pages(&pages)));
+        assert!(pages.iter().all(|(offset, len)| offset + len <= 1 << 40));
+    }
+    let Ok(control) = Control::decode(bytes) else { return };
+    if let Control::Get(request) | Control::Put(request) = &control {
+        assert!(request.total() <= one_sided::LONGEST_REQUEST);
+    }
+    assert_eq!(Control::decode(&control.encode()), Ok(control));
 }
 
 pub fn handshake(bytes: &[u8]) {

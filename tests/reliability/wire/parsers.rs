@@ -9,8 +9,9 @@ use ucx_comm::protocol::hello::{self, Hello, Invitation};
 use ucx_comm::protocol::limits::Limits;
 use ucx_comm::protocol::record::{Prefix, Record};
 use ucx_comm::protocol::{FileId, LoanId, MapEntry, python};
-use ucx_comm::{MemoryKind, Message};
+use ucx_comm::{MemoryKind, Message, Ticket};
 
+use super::frozen::{TICKET, controls, hex};
 use super::{invariants, seeded};
 use crate::support::{KIB, MIB, pattern};
 
@@ -25,6 +26,8 @@ proptest! {
         invariants::handshake(&bytes);
         invariants::python(&bytes);
         invariants::header(&bytes);
+        invariants::ticket(&bytes);
+        invariants::control(&bytes);
     }
 
     #[test]
@@ -82,9 +85,20 @@ proptest! {
         assert_eq!(direct::decode_map(&bytes, 100..end).unwrap()[..], entries);
         assert!(direct::decode_map(&bytes, 100..end - 1).is_err());
         let dense = entries[0].offset < 164 && entries.windows(2).all(|pair| pair[1].offset < pair[0].offset + pair[0].len + 64);
-        assert_eq!(direct::covers(&entries, 100..end), dense);
-        assert!(!direct::covers(&entries, 100..end + 64));
+        assert_eq!(direct::covers(&entries, 100..end, MemoryKind::Host), dense);
+        assert!(!direct::covers(&entries, 100..end + 64, MemoryKind::Host));
         invariants::map(&harm.to(bytes));
+    }
+
+    #[test]
+    fn tickets_and_controls(harm in harm()) {
+        let ticket = hex(TICKET);
+        let harmed = harm.to(ticket.clone());
+        assert_eq!(Ticket::from_bytes(&harmed).is_ok(), harmed == ticket);
+        invariants::ticket(&harm.to(ticket[..27].into()));
+        for (_, control) in controls() {
+            invariants::control(&harm.to(control.encode()));
+        }
     }
 
     #[test]
@@ -131,7 +145,7 @@ proptest! {
     }
 }
 
-fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'_>; 19] {
+fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'_>; 22] {
     let (channel, bytes, flag) = (small, text.as_bytes(), large % 2 == 0);
     [
         Record::Tag { tag: large, payload: bytes },
@@ -153,6 +167,9 @@ fn every_record((small, large, other): (u32, u64, u64), text: &str) -> [Record<'
         Record::Decline { transfer: small, host: large, device: other },
         Record::Want { tag: large },
         Record::Unwant { tag: large },
+        Record::OneSided { control: bytes },
+        Record::Probe { allocation: bytes },
+        Record::Unmappable,
     ]
 }
 

@@ -27,6 +27,23 @@ fn an_older_or_newer_peer_gets_the_common_version() {
 }
 
 #[test]
+fn a_peer_from_before_grants_is_not_asked_for_one() {
+    let mock = mock();
+    run(async {
+        let context = Link::Tcp.context();
+        let listener = context.listen(ANY_PORT).await.unwrap();
+        let ticket = context.expose_read_only("text").unwrap().ticket();
+        for newest in [1, 2, 3] {
+            let _mock = mock.spawn((listener.local_addr(), Script::Send(newest, Vec::new())));
+            let endpoint = listener.accept().await.unwrap();
+            let error = endpoint.get(&ticket, .., vec![0; 4]).await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
+            assert!(error.to_string().contains("upgrade") && !endpoint.is_closed());
+        }
+    });
+}
+
+#[test]
 fn a_peer_with_no_common_version_is_refused_with_the_reason() {
     assert_turned_away(Script::SpeakOnlyLaterVersions, "wire versions 8 to 9");
 }
