@@ -17,7 +17,10 @@ mod gpu {
     mod failures;
     mod foreign;
     mod full_card;
+    mod groups;
     mod in_flight;
+    mod mapping;
+    mod one_sided;
     mod pages;
     mod placement;
     mod pools;
