@@ -11,6 +11,7 @@ use crate::payload::{self, BLANK, PERIOD};
 const BLOCK: usize = PERIOD * 1024;
 
 /// The first GPU, current on the thread that opened it.
+#[derive(Clone)]
 pub struct Gpu {
     pub stream: Arc<CudaStream>,
 }
@@ -35,11 +36,33 @@ impl Gpu {
     ///
     /// Each must address `len` bytes of device memory that nothing else is using.
     pub unsafe fn prepare(&self, source: u64, destination: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.blank(destination, len)?;
+            self.fill(source, len)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Self::prepare`].
+    pub unsafe fn blank(&self, destination: u64, len: usize) -> Result<()> {
+        self.stream.context().synchronize()?;
+        // SAFETY: the caller vouches for these bytes.
+        unsafe { result::memset_d8_sync(destination, BLANK, len) }?;
+        Ok(self.stream.context().synchronize()?)
+    }
+
+    /// Puts the pattern in `source`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::prepare`].
+    pub unsafe fn fill(&self, source: u64, len: usize) -> Result<()> {
         self.stream.context().synchronize()?;
         let mut filled = len.min(BLOCK);
         // SAFETY: every copy stays within the `len` bytes that the caller vouches for.
         unsafe {
-            result::memset_d8_sync(destination, BLANK, len)?;
             result::memcpy_htod_sync(source, &payload::pattern(0, filled))?;
             while filled < len {
                 let more = filled.min(len - filled);

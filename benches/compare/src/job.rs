@@ -35,6 +35,8 @@ pub enum Peer {
     Mpi,
     /// One copy within one process.
     Copy,
+    /// One kernel, on another process's memory that is mapped by CUDA IPC.
+    Kernel,
 }
 
 impl Peer {
@@ -57,6 +59,7 @@ impl Peer {
             Self::Iceoryx => "iceoryx2",
             Self::Mpi => "Open MPI on UCX",
             Self::Copy => "one copy",
+            Self::Kernel => "one kernel",
         }
     }
 }
@@ -114,6 +117,7 @@ impl Work {
     /// The bytes that one transfer carries. In a mesh or a store, a transfer is the whole team's.
     pub fn bytes(&self) -> usize {
         match (self.pattern.shape(), self.pattern) {
+            (_, Pattern::Expose { .. }) => 0,
             (Shape::Star, _) => self.pieces().iter().map(|piece| piece.source.len()).sum(),
             (Shape::Mesh, Pattern::Broadcast) => self.followers * self.size,
             (Shape::Mesh, Pattern::Shuffle { .. }) => self.size,
@@ -128,6 +132,7 @@ impl Work {
             Pattern::Stream | Pattern::ByteStream => self.count,
             Pattern::Idle | Pattern::FanIn | Pattern::FanOut => 1,
             Pattern::Echo | Pattern::Message | Pattern::Pages => 2,
+            Pattern::Get | Pattern::Put | Pattern::Expose { .. } => 1,
             Pattern::AllToAll | Pattern::Blocks => 1,
             Pattern::Barrier | Pattern::Broadcast | Pattern::Shuffle { .. } => 1,
             Pattern::Trickle | Pattern::RoundTrip | Pattern::Connect | Pattern::Pile(_) => 1,
@@ -136,14 +141,21 @@ impl Work {
 
     /// The length of a region that holds every piece.
     pub fn region(&self) -> usize {
+        if self.pattern.is_one_sided() {
+            return self.memory.cache_len();
+        }
         let ends = self.pieces().into_iter().map(|p| p.source.end.max(p.destination.end));
         ends.max().unwrap_or(0)
     }
 
-    /// Where the parts of one transfer lie. No two are adjacent, so none can be merged.
+    /// Where the parts of one transfer lie. None follows another at both ends, so none can be merged.
     pub fn pieces(&self) -> Vec<Piece> {
         let Self { size, count, .. } = *self;
         let piece = |from, to, len| Piece { source: from..from + len, destination: to..to + len };
+        if self.pattern.is_one_sided() {
+            let pairs = self.random_pages(1).zip(self.random_pages(2));
+            return pairs.map(|(from, to)| piece(from, to, size)).collect();
+        }
         let pieces = (0..count).map(|i| match self.pattern {
             // Multiplying by a prime that does not divide `count` shuffles the pages.
             Pattern::Pages => piece(i * 1021 % count * size, i * 2039 % count * size, size),
@@ -155,6 +167,13 @@ impl Work {
         });
         let listed = matches!(self.pattern, Pattern::Message | Pattern::Pages);
         pieces.take(if listed { count } else { 1 }).collect()
+    }
+
+    /// The offsets of `count` different pages of a cache, the same in every process.
+    fn random_pages(&self, seed: u64) -> impl Iterator<Item = usize> {
+        let mut offsets: Vec<_> = (0..self.region()).step_by(self.size).collect();
+        fastrand::Rng::with_seed(seed).shuffle(&mut offsets);
+        offsets.into_iter().take(self.count)
     }
 }
 
@@ -172,6 +191,12 @@ pub enum Pattern {
     Message,
     /// The same from one list of pages into another.
     Pages,
+    /// The leader reads pages of the follower's cache into pages of its own. The follower idles.
+    Get,
+    /// The same in the other direction.
+    Put,
+    /// The leader exposes pages of its cache, and revokes the grant.
+    Expose { writable: bool },
     /// Many buffers go to the follower, and one comes back.
     Stream,
     /// Every follower sends to the leader without pause.
@@ -223,6 +248,11 @@ impl Pattern {
         }
     }
 
+    /// Whether the work is on a cache, and the leader's alone.
+    pub fn is_one_sided(self) -> bool {
+        matches!(self, Self::Get | Self::Put | Self::Expose { .. })
+    }
+
     /// Whether iterations come in bursts, so that the median would hide where the time goes.
     pub fn is_uneven(self) -> bool {
         self.shape() != Shape::Star
@@ -264,13 +294,20 @@ pub enum Memory {
     Device,
     /// New buffers from the device pool for every transfer.
     DevicePool,
+    /// A new buffer from the shareable device pool for every transfer.
+    SharedDevice,
     /// cudarc's ordinary allocations, reused.
     CudaSlice,
 }
 
 impl Memory {
     pub fn is_device(self) -> bool {
-        matches!(self, Self::Device | Self::DevicePool | Self::CudaSlice)
+        matches!(self, Self::Device | Self::DevicePool | Self::SharedDevice | Self::CudaSlice)
+    }
+
+    /// The bytes in each side's cache, for one-sided work.
+    pub fn cache_len(self) -> usize {
+        if self.is_device() { 1 << 30 } else { 256 << 20 }
     }
 }
 
@@ -345,12 +382,16 @@ mod tests {
 
     #[test]
     fn pieces_neither_overlap_nor_follow_one_another() {
+        let follows = |a: &Piece, b: &Piece| {
+            a.source.end == b.source.start && a.destination.end == b.destination.start
+        };
         let frames = Work::new(Pattern::Message, Memory::Host, 256, 4096);
         let pages = Work::new(Pattern::Pages, Memory::Host, 4096, 32 << 10);
-        for work in [frames, Work { odd: true, ..frames }, pages] {
+        let get = Work { pattern: Pattern::Get, ..pages };
+        for work in [frames, Work { odd: true, ..frames }, pages, get] {
             let mut pieces = work.pieces();
             assert_eq!(work.bytes(), work.count * work.size);
-            assert!(pieces.windows(2).all(|p| p[0].source.end != p[1].source.start));
+            assert!(pieces.windows(2).all(|p| !follows(&p[0], &p[1])));
             pieces.sort_by_key(|piece| piece.destination.start);
             assert!(pieces.windows(2).all(|p| p[0].destination.end <= p[1].destination.start));
         }

@@ -93,6 +93,9 @@ impl Machine {
         if peer == Peer::EagerTcp {
             settings.insert("UCX_RNDV_THRESH".into(), "inf".into());
         }
+        if peer == Peer::Nixl && gpu {
+            settings.insert("UCX_CUDA_IPC_ENABLE_GET_ZCOPY".into(), "on".into());
+        }
         settings.extend(loopback());
         settings
     }

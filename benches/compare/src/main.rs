@@ -88,7 +88,7 @@ fn dispatch(mut options: Options) -> Result<()> {
     }
     let rows = select(&options)?;
     if options.list {
-        rows.iter().for_each(|row| println!("{:26} {}", row.name, row.title));
+        rows.iter().for_each(|row| println!("{:28} {}", row.name, row.title));
         return Ok(());
     }
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run(rows, options))
@@ -121,7 +121,7 @@ async fn run(rows: Vec<Row>, options: Options) -> Result<()> {
         let start = Instant::now();
         let samples = runner.measure(row).await;
         runner.keep_teams_for(&rows[index + 1..]).await;
-        eprintln!("{:26} {:5.1} s", row.name, start.elapsed().as_secs_f64());
+        eprintln!("{:28} {:5.1} s", row.name, start.elapsed().as_secs_f64());
         report.add(row, samples);
         report.save(&options.out)?;
     }

@@ -50,14 +50,26 @@ class Member:
             self.arrays.arange(PERIOD, dtype="u1"), size // PERIOD + 1
         )
         destination = self.arrays.full(size, BLANK, dtype="u1")
-        if self.role["gpu"]:
-            self.arrays.cuda.Device().synchronize()
+        self.synchronize()
         return source[:size], destination
 
-    async def repeat(self, iteration: Callable[[], Awaitable[None]]) -> None:
+    def synchronize(self) -> None:
+        if self.role["gpu"]:
+            self.arrays.cuda.Device().synchronize()
+
+    def address(self, region: Any) -> int:
+        return int(region.data.ptr if self.role["gpu"] else region.ctypes.data)
+
+    async def repeat(
+        self,
+        iteration: Callable[[], Awaitable[None]],
+        poll: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Does each run that is ordered, and calls `poll` between them."""
         self.send({})
         while True:
             while not select.select([self.socket], [], [], 0)[0]:
+                poll()
                 await asyncio.sleep(0)
             if (run := self.recv()) is None:
                 return
@@ -148,59 +160,97 @@ def wrap(arrays: list[Any]) -> list[Any]:
 async def serve_nixl(member: Member) -> None:
     agent = require("nixl").nixl_agent("leader" if member.leads else "follower")
     other = agent.add_remote_agent(member.swap_addresses(agent.get_agent_metadata()))
+    cache = None
     for work in member.works():
-        await echo_nixl(member, agent, other.decode(), work)
+        cache = cache or NixlCache(member, agent, other.decode(), work["region"])
+        await cache.run(work)
 
 
-async def echo_nixl(member: Member, agent: Any, other: str, work: Json) -> None:
-    """Each side in turn writes its pages into the other's region, in one prepared transfer."""
-    source, destination = member.regions(work)
-    gpu = member.role["gpu"]
-    kind = "VRAM" if gpu else "DRAM"
-    starts = [
-        region.data.ptr if gpu else region.ctypes.data
-        for region in (source, destination)
-    ]
-    registered = agent.register_memory(
-        [(start, work["region"], 0, "") for start in starts], kind
-    )
+class NixlCache:
+    """A registered cache on each side, for gets and puts. It lasts as long as the process."""
 
-    def notice() -> bytes:
-        while not (notices := agent.get_new_notifs()):
-            pass
-        return bytes(notices[other][0])
+    def __init__(self, member: Member, agent: Any, other: str, size: int) -> None:
+        self.member, self.agent, self.other = member, agent, other
+        self.kind = "VRAM" if member.role["gpu"] else "DRAM"
+        self.memory = member.arrays.empty(size, dtype="u1")
+        self.ours = member.address(self.memory)
+        agent.register_memory([(self.ours, size, 0, "")], self.kind)
+        self.theirs = swap_regions(agent, other, self.ours)
 
-    def pages(start: int, end: str) -> Any:
-        spans = [piece[end] for piece in work["pieces"]]
-        return agent.get_xfer_descs(
-            [(start + s["start"], work["size"], 0) for s in spans], kind
+    async def run(self, work: Json) -> None:
+        member = self.member
+        is_source = member.leads == (work["pattern"] == "Put")
+        pattern, blank = member.regions(work)
+        self.memory[:] = pattern if is_source else blank
+        member.synchronize()
+        await (self.initiate(work) if member.leads else self.wait())
+        if not is_source:
+            pieces = work["pieces"]
+            some = {"pieces": pieces[:: -(len(pieces) // 15 + 1)]}
+            received = cut(self.memory, some, "destination")
+            member.check(received, cut(pattern, some, "source"))
+
+    async def initiate(self, work: Json) -> None:
+        """Each request names its pages by their indices in lists of all the pages."""
+        agent, numpy, size = self.agent, require("numpy"), work["size"]
+
+        def all_pages(side: str, start: int) -> Any:
+            rows = numpy.zeros((work["region"] // size, 3), dtype="u8")
+            rows[:, 0] = numpy.arange(start, start + work["region"], size)
+            rows[:, 1] = size
+            return agent.prep_xfer_dlist(side, agent.get_xfer_descs(rows, self.kind))
+
+        def indices(end: str) -> Any:
+            starts = [piece[end]["start"] // size for piece in work["pieces"]]
+            return numpy.array(starts, dtype="i4")
+
+        local = all_pages("NIXL_INIT_AGENT", self.ours)
+        remote = all_pages(self.other, self.theirs)
+        source, destination = indices("source"), indices("destination")
+        arguments = (
+            ("WRITE", local, source, remote, destination)
+            if work["pattern"] == "Put"
+            else ("READ", local, destination, remote, source)
         )
 
-    agent.send_notif(
-        other, starts[1].to_bytes(8, "little") + agent.get_agent_metadata()
-    )
-    theirs = notice()
+        async def iteration() -> None:
+            request = agent.make_prepped_xfer(*arguments, skip_desc_merge=True)
+            transfer(agent, request)
+            request.release()
+
+        await self.member.repeat(iteration)
+        local.release()
+        remote.release()
+
+    async def wait(self) -> None:
+        """Keeps polling, since on some paths UCX needs the owner to answer."""
+
+        async def iteration() -> None:
+            pass
+
+        await self.member.repeat(iteration, self.agent.get_new_notifs)
+
+
+def swap_regions(agent: Any, other: str, start: int) -> int:
+    """Tells each agent what the other has registered, and gives the other's `start`."""
+    agent.send_notif(other, start.to_bytes(8, "little") + agent.get_agent_metadata())
+    theirs = notice(agent, other)
     agent.add_remote_agent(theirs[8:])
-    target = pages(int.from_bytes(theirs[:8], "little"), "destination")
-    write = agent.initialize_xfer(
-        "WRITE", pages(starts[0], "source"), target, other, b"done"
-    )
+    return int.from_bytes(theirs[:8], "little")
 
-    async def iteration() -> None:
-        for sending in member.leads, not member.leads:
-            if not sending:
-                notice()
-                continue
-            state = agent.transfer(write)
-            while state == "PROC":
-                state = agent.check_xfer_state(write)
-            if state != "DONE":
-                raise OSError("NIXL's transfer failed")
 
-    await member.repeat(iteration)
-    member.check(cut(destination, work, "destination"), cut(source, work, "source"))
-    write.release()
-    agent.deregister_memory(registered)
+def notice(agent: Any, other: str) -> bytes:
+    while not (notices := agent.get_new_notifs()):
+        pass
+    return bytes(notices[other][0])
+
+
+def transfer(agent: Any, request: Any) -> None:
+    state = agent.transfer(request)
+    while state == "PROC":
+        state = agent.check_xfer_state(request)
+    if state != "DONE":
+        raise OSError("NIXL's transfer failed")
 
 
 def cut(region: Any, work: Json, end: str) -> list[Any]:

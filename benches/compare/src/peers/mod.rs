@@ -3,9 +3,11 @@
 mod all_to_all;
 mod blocks;
 mod byte_stream;
+mod cache;
 mod copy;
 #[cfg(feature = "iceoryx2")]
 mod iceoryx;
+mod kernel;
 mod ours;
 mod paced;
 mod regions;
@@ -65,6 +67,7 @@ pub fn serve(role: Role) -> Result<()> {
             },
             Peer::Unix => sockets::serve_unix(member).await,
             Peer::Copy => copy::serve(member).await,
+            Peer::Kernel => kernel::serve(member).await,
             #[cfg(feature = "iceoryx2")]
             Peer::Iceoryx => iceoryx::serve(member).await,
             peer => {

@@ -17,7 +17,7 @@ use crate::payload::{self, Stamp};
 
 /// A connection that moves whole buffers, and gives them back.
 pub trait Pipe {
-    async fn put(&mut self, from: Vec<u8>) -> Result<Vec<u8>>;
+    async fn give(&mut self, from: Vec<u8>) -> Result<Vec<u8>>;
     async fn take(&mut self, into: Vec<u8>) -> Result<Vec<u8>>;
 }
 
@@ -26,7 +26,7 @@ pub async fn round_trips(member: &mut Member, work: &Work, mut pipe: impl Pipe) 
     while member.again().await? {
         if !member.role.leads {
             buffer = pipe.take(buffer).await?;
-            buffer = pipe.put(buffer).await?;
+            buffer = pipe.give(buffer).await?;
             continue;
         }
         if !work.pause.is_zero() {
@@ -34,7 +34,7 @@ pub async fn round_trips(member: &mut Member, work: &Work, mut pipe: impl Pipe) 
         }
         stamp.write(&mut buffer);
         let start = Instant::now();
-        buffer = pipe.put(buffer).await?;
+        buffer = pipe.give(buffer).await?;
         buffer.fill(payload::BLANK);
         buffer = pipe.take(buffer).await?;
         member.record(start.elapsed());
@@ -57,7 +57,7 @@ pub async fn trickle(member: &mut Member, work: &Work, mut pipe: impl Pipe) -> R
         }
         timer.tick().await?;
         stamp.write(&mut buffer);
-        buffer = pipe.put(buffer).await?;
+        buffer = pipe.give(buffer).await?;
     }
     Ok(())
 }

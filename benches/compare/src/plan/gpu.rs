@@ -3,7 +3,7 @@
 use super::Job::{Fresh, Warm};
 use super::Rule::{AtMost, Speed, Within, WithinOr};
 use super::{GB, GIB, KIB, MB, MIB, Row, echo, message};
-use crate::job::Memory::{CudaSlice, Device, DevicePool, Host};
+use crate::job::Memory::{CudaSlice, Device, DevicePool, Host, SharedDevice};
 use crate::job::Peer::*;
 use crate::job::{Metric, Pattern, Work};
 
@@ -33,12 +33,17 @@ pub fn speed() -> Vec<Row> {
             .target(Speed(5.0, StockTcp.label()))
             .target(Speed(0.8, "ucx-comm on host memory")),
         Row::new("gpu-pages", "GPU, 4,096 pages of 32 KiB")
-            .peers(&[Ours, Tuned, Nixl], Work::new(Pattern::Pages, Device, 4096, 32 * KIB))
+            .peers(&[Ours, Tuned], Work::new(Pattern::Pages, Device, 4096, 32 * KIB))
             .target(Speed(50.0, Tuned.label())),
-        Row::new("gpu-sweep", "GPU memory").sweep(
-            &[Ours, Tuned, Stock, Ucxx, Copy].map(|peer| (peer.label(), peer, echo(Device, 8))),
-            &[8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 256 * MIB],
-        ),
+        Row::new("gpu-loan", "GPU loan, delivery of 1 GiB")
+            .peers(&[Ours], echo(SharedDevice, GIB))
+            .target(AtMost(20e-6)),
+        Row::new("gpu-sweep", "GPU memory")
+            .sweep(
+                &[Ours, Tuned, Stock, Ucxx, Copy].map(|peer| (peer.label(), peer, echo(Device, 8))),
+                &[8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 256 * MIB, GIB],
+            )
+            .target_at_each_size(Speed(0.95, Tuned.label())),
     ]
 }
 

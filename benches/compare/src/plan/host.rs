@@ -158,7 +158,7 @@ pub fn examples() -> Vec<Row> {
             .target(Speed(speed, baseline))
     };
     vec![
-        example(Row::new("example-arrow", "Arrow exchange"), "example-arrow", "Arrow Flight", 3.0),
+        example(Row::new("example-arrow", "Arrow exchange"), "example-arrow", "Arrow Flight", 4.0),
         example(Row::new("example-grpc", "gRPC round trip"), "example-tonic", "TCP", 1.0),
     ]
 }

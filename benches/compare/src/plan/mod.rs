@@ -5,6 +5,7 @@ mod groups;
 mod growth;
 mod host;
 mod latency;
+mod one_sided;
 mod programs;
 
 use crate::job::{Memory, Metric, Pattern, Peer, Work};
@@ -29,7 +30,9 @@ pub fn rows() -> Vec<Row> {
         programs::trickle(),
         groups::rows(),
         host::examples(),
+        one_sided::host(),
         gpu::speed(),
+        one_sided::gpu(),
         gpu::costs(),
     ]
     .into_iter()
@@ -87,7 +90,15 @@ impl Row {
     }
 
     fn target_for(mut self, cell: &'static str, rule: Rule) -> Self {
-        self.targets.push(Target { cell, rule });
+        self.targets.push(Target { cell, rule, size: None });
+        self
+    }
+
+    /// Sets a target for a sweep's first contender.
+    fn target_at_each_size(mut self, rule: Rule) -> Self {
+        let cell = self.cells[0].label;
+        let sizes = self.cells.iter().filter(|other| other.label == cell).map(Cell::size);
+        self.targets.extend(sizes.map(|size| Target { cell, rule, size }));
         self
     }
 
@@ -121,6 +132,12 @@ pub struct Cell {
     pub metric: Metric,
 }
 
+impl Cell {
+    pub fn size(&self) -> Option<usize> {
+        self.job.work().map(|work| work.size)
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Job {
     /// In processes that other rows use too.
@@ -146,6 +163,8 @@ impl Job {
 pub struct Target {
     pub cell: &'static str,
     pub rule: Rule,
+    /// In a sweep, the size whose cells are meant.
+    pub size: Option<usize>,
 }
 
 /// What a cell's figure has to be. A string is the label of another cell in the row.
@@ -190,9 +209,12 @@ mod tests {
     #[test]
     fn every_target_names_cells_of_its_row() {
         for row in rows() {
-            for &label in row.targets.iter().flat_map(|t| t.rule.others().iter().chain([&t.cell])) {
-                let matches = row.cells.iter().filter(|cell| cell.label == label).count();
-                assert_eq!(matches, 1, "{label:?} in {}", row.name);
+            for Target { cell, rule, size } in &row.targets {
+                let cells = || row.cells.iter().filter(|c| size.is_none() || c.size() == *size);
+                for &label in rule.others().iter().chain([cell]) {
+                    let matches = cells().filter(|cell| cell.label == label).count();
+                    assert_eq!(matches, 1, "{label:?} in {}", row.name);
+                }
             }
         }
     }

@@ -7,8 +7,10 @@ use crate::runner::Missing;
 pub fn render(report: &Report) -> String {
     let (sweeps, rows): (Vec<_>, Vec<_>) = report.rows.iter().partition(|row| row.sweep);
     let mut sections = vec![conditions(report)];
+    if report.rows.iter().any(|row| !row.targets.is_empty()) {
+        sections.push(format!("### Targets\n\n{}", targets(&report.rows)));
+    }
     if !rows.is_empty() {
-        sections.push(format!("### Targets\n\n{}", targets(&rows)));
         sections.push(format!("### Figures\n\n{}", figures(&rows)));
     }
     sections
@@ -29,11 +31,15 @@ fn conditions(report: &Report) -> String {
     )
 }
 
-fn targets(rows: &[&RowReport]) -> String {
+fn targets(rows: &[RowReport]) -> String {
     let lines = rows.iter().flat_map(|row| {
         row.targets.iter().enumerate().map(|(i, verdict)| {
             vec![
-                if i == 0 { row.title.clone() } else { String::new() },
+                match verdict.size {
+                    Some(size) => format!("{}, {}", row.title, binary_size(size)),
+                    None if i == 0 => row.title.clone(),
+                    None => String::new(),
+                },
                 verdict.cell.into(),
                 verdict.target.clone(),
                 verdict.measured.clone().unwrap_or_default(),

@@ -83,12 +83,11 @@ struct CellReport {
 
 impl CellReport {
     fn new((cell, samples): (&Cell, Samples)) -> Self {
-        let size = cell.job.work().map(|work| work.size);
         let result = match samples.and_then(|samples| Figures::new(cell.metric, samples)) {
             Ok(figures) => Measurement::Taken(figures),
             Err(missing) => Measurement::Missing(missing),
         };
-        Self { label: cell.label, metric: cell.metric, size, result }
+        Self { label: cell.label, metric: cell.metric, size: cell.size(), result }
     }
 
     fn figures(&self) -> Result<&Figures, &Missing> {
@@ -135,6 +134,8 @@ impl Figures {
 #[derive(Serialize)]
 struct Verdict {
     cell: &'static str,
+    /// Only in a sweep.
+    size: Option<usize>,
     target: String,
     /// The figure that the target is about, in words.
     measured: Option<String>,
@@ -142,9 +143,10 @@ struct Verdict {
 }
 
 impl Verdict {
-    fn new(&Target { cell, rule }: &Target, cells: &[CellReport]) -> Self {
+    fn new(&Target { cell, rule, size }: &Target, cells: &[CellReport]) -> Self {
         let find = |label| {
-            cells.iter().find(|cell| cell.label == label).expect("targets name cells of their row")
+            let mut cells = cells.iter().filter(|cell| size.is_none() || cell.size == size);
+            cells.find(|cell| cell.label == label).expect("targets name cells of their row")
         };
         // One that has failed might have been the fastest, so it comes first.
         let time = |other: &CellReport| match other.figures() {
@@ -172,9 +174,9 @@ impl Verdict {
         let (ours, theirs) = match (ours.figures(), theirs.figures()) {
             (Ok(ours), Ok(theirs)) => (ours.median, theirs.median),
             (Err(Missing::Failed(_)), _) | (_, Err(Missing::Failed(_))) => {
-                return Self { cell, target, measured: None, status: "failed" };
+                return Self { cell, size, target, measured: None, status: "failed" };
             }
-            _ => return Self { cell, target, measured: None, status: "skipped" },
+            _ => return Self { cell, size, target, measured: None, status: "skipped" },
         };
         let met = match rule {
             Rule::Within(factor, _) => ours <= factor * theirs,
@@ -192,7 +194,13 @@ impl Verdict {
             }
             Rule::AtMost(_) | Rule::AtLeast(_) => show(ours),
         };
-        Self { cell, target, measured: Some(measured), status: if met { "met" } else { "missed" } }
+        Self {
+            cell,
+            size,
+            target,
+            measured: Some(measured),
+            status: if met { "met" } else { "missed" },
+        }
     }
 }
 
@@ -230,7 +238,7 @@ mod tests {
             (Rule::SpeedOfFastest(0.8, &["absent", "slow"]), "met"),
             (Rule::SpeedOfFastest(0.8, &["slow", "broken"]), "failed"),
         ] {
-            let verdict = Verdict::new(&Target { cell: "ours", rule }, &cells);
+            let verdict = Verdict::new(&Target { cell: "ours", rule, size: None }, &cells);
             assert_eq!(verdict.status, status, "{}", verdict.target);
         }
     }

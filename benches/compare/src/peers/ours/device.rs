@@ -1,7 +1,7 @@
 //! The work on device memory.
 
-use anyhow::{Context as _, Result, bail};
-use ucx_comm::{DeviceBuffer, DevicePool, Frame, Pages};
+use anyhow::{Context as _, Result, bail, ensure};
+use ucx_comm::{DeviceBuffer, DevicePool, Error, Frame, Pages, SendBuffer};
 
 use super::{Side, TAG};
 use crate::cuda::{self, Gpu};
@@ -12,6 +12,7 @@ pub async fn run(side: &mut Side, work: &Work, gpu: &Gpu) -> Result<()> {
     match (work.pattern, work.memory) {
         (Pattern::Echo, Memory::CudaSlice) => echo_slices(side, work, gpu).await?,
         (Pattern::Echo, Memory::DevicePool) => echo_pooled(side, work, gpu, &pool).await?,
+        (Pattern::Echo, Memory::SharedDevice) => echo_lent(side, work, gpu).await?,
         (Pattern::Echo, _) => {
             let (from, into) = regions(work, gpu, &pool)?;
             let into = side.echo(from, into).await?;
@@ -45,13 +46,32 @@ async fn echo_pooled(side: &mut Side, work: &Work, gpu: &Gpu, pool: &DevicePool)
     check(gpu, &round_trip(side, from).await?, 0)
 }
 
-async fn round_trip(side: &mut Side, buffer: DeviceBuffer) -> Result<Frame> {
+/// Lends a new buffer for every send. No byte is touched until one more round trip, untimed.
+async fn echo_lent(side: &mut Side, work: &Work, gpu: &Gpu) -> Result<()> {
+    let pool = side.context.shared_device_pool()?.clone();
+    while side.member.again().await? {
+        for sending in side.legs() {
+            if sending {
+                side.endpoint.send(TAG, pool.alloc(work.size)?.freeze()).await?;
+            } else {
+                let frame = side.endpoint.recv(TAG).await?;
+                ensure!(frame.len() == work.size, "the frame has the wrong size");
+            }
+        }
+    }
+    let from = pool.alloc(work.size)?;
+    // SAFETY: it was just allocated with this length.
+    unsafe { gpu.fill(from.as_ptr(), from.len()) }?;
+    check(gpu, &round_trip(side, from.freeze()).await?, 0)
+}
+
+async fn round_trip(side: &mut Side, buffer: impl SendBuffer) -> Result<Frame> {
     if side.member.role.leads {
-        side.endpoint.send(TAG, buffer).await?;
+        side.endpoint.send(TAG, buffer).await.map_err(Error::from)?;
         return Ok(side.endpoint.recv(TAG).await?);
     }
     let frame = side.endpoint.recv(TAG).await?;
-    side.endpoint.send(TAG, buffer).await?;
+    side.endpoint.send(TAG, buffer).await.map_err(Error::from)?;
     Ok(frame)
 }
 

@@ -1,17 +1,20 @@
 //! A group's collectives, and its shuffle.
 
+use std::hint::black_box;
 use std::net::TcpListener;
 use std::time::Instant;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use bytes::Bytes;
 use futures::{TryStreamExt, stream};
-use ucx_comm::{Context, Group, Message};
+use ucx_comm::{Context, Frame, Group, Message};
 
 use crate::job::{Memory, Metric, Pattern, SHUFFLE_BUDGET, Work};
 use crate::member::Member;
 use crate::payload;
 use crate::peers::shuffle::Share;
+
+const LEFT_IN_PLACE_BELOW: usize = 1 << 20;
 
 pub async fn serve(mut member: Member) -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
@@ -59,8 +62,19 @@ async fn all_to_all(member: &mut Member, group: &Group, work: &Work) -> Result<(
         round += 1;
         last.clear();
         last = exchange(group, &frames, round).await?;
+        // These may still lie with their senders, and Open MPI's time includes fetching them.
+        if work.size < LEFT_IN_PLACE_BELOW {
+            (0..size).filter(|&from| from != rank).for_each(|from| fetch(&last[from]));
+        }
     }
     (0..size).try_for_each(|from| check(&last[from], work.size, from * size + rank))
+}
+
+/// Reads every byte, and so brings it to this core.
+fn fetch(message: &Message) {
+    for bytes in message.frames().iter().filter_map(Frame::as_host) {
+        black_box(bytes.iter().fold(0, |all, byte| all | byte));
+    }
 }
 
 async fn exchange(group: &Group, frames: &[Bytes], round: u64) -> Result<Vec<Message>> {

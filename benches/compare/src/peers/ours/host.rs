@@ -50,6 +50,9 @@ pub async fn run(side: &mut Side, work: &Work) -> Result<()> {
         (Pattern::Barrier | Pattern::Broadcast | Pattern::Shuffle { .. }, _) => {
             bail!("this work needs a group")
         }
+        (Pattern::Get | Pattern::Put | Pattern::Expose { .. }, _) => {
+            bail!("this work needs a cache")
+        }
         (Pattern::Pages, _) => bail!("pages are measured on the GPU only"),
     }
 }

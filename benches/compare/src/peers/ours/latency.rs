@@ -62,7 +62,7 @@ pub async fn connect(side: &mut Side, work: &Work) -> Result<()> {
         if side.member.role.leads {
             let mut endpoint = &side.door.open(&side.context, 1).await?[0];
             let received = endpoint.take(into).await?;
-            endpoint.put(received).await?;
+            endpoint.give(received).await?;
             side.member.outcome.path = Some(endpoint.transports().host().to_string());
             endpoint.closed().await;
             continue;
@@ -71,7 +71,7 @@ pub async fn connect(side: &mut Side, work: &Work) -> Result<()> {
         sleep(work.pause).await;
         let start = Instant::now();
         let mut endpoint = &side.door.open(&side.context, 1).await?[0];
-        endpoint.put(from).await?;
+        endpoint.give(from).await?;
         let received = endpoint.take(into).await?;
         side.member.record(start.elapsed());
         payload::check(&received, 0)?;

@@ -63,7 +63,7 @@ async fn connect(
 ) -> Result<Vec<Endpoint>> {
     let calls = (0..role.rank).map(|rank| async move {
         let endpoint = context.connect(str::from_utf8(&addresses[rank])?).await?;
-        (&endpoint).put(vec![role.rank.try_into()?]).await?;
+        (&endpoint).give(vec![role.rank.try_into()?]).await?;
         anyhow::Ok((rank, endpoint))
     });
     let calls = stream::iter(calls).buffer_unordered(CALLS_AT_ONCE).try_collect::<Vec<_>>();

@@ -5,6 +5,7 @@ pub mod group;
 mod host;
 mod latency;
 pub mod mesh;
+mod one_sided;
 mod piles;
 pub mod store;
 
@@ -38,8 +39,16 @@ pub async fn serve(mut member: Member) -> Result<()> {
     let endpoints = door.open(&context, connections).await?;
     let mut side = Side { member, context, door, endpoint: endpoints[0].clone(), endpoints };
 
-    let mut idle = Vec::new();
+    let (mut idle, mut cache) = (Vec::new(), None);
     while let Some(work) = side.member.next_work().await? {
+        if work.pattern.is_one_sided() {
+            let cache = match &cache {
+                Some(cache) => cache,
+                None => cache.insert(one_sided::Registered::new(&side, gpu.as_ref())?),
+            };
+            cache.run(&mut side, &work).await?;
+            continue;
+        }
         idle.extend(side.door.open(&side.context, work.idle_connections).await?);
         let files = (0..work.idle_files).map(|_| File::open("/dev/null"));
         let _files: Vec<_> = files.collect::<Result<_, _>>().context("raise `ulimit -Hn`")?;
@@ -51,7 +60,8 @@ pub async fn serve(mut member: Member) -> Result<()> {
         let transports = side.endpoint.transports();
         let transport = if gpu.is_some() { transports.device() } else { Some(transports.host()) };
         // What the library lends of any other memory it has copied first, so a rate still applies.
-        let path = match work.memory == Memory::Shared && side.endpoint.stats().lent_bytes > lent {
+        let shareable = matches!(work.memory, Memory::Shared | Memory::SharedDevice);
+        let path = match shareable && side.endpoint.stats().lent_bytes > lent {
             true => Some("lent".into()),
             false => transport.map(|transport| transport.to_string()),
         };
@@ -139,7 +149,7 @@ impl Side {
 }
 
 impl Pipe for &Endpoint {
-    async fn put(&mut self, from: Vec<u8>) -> Result<Vec<u8>> {
+    async fn give(&mut self, from: Vec<u8>) -> Result<Vec<u8>> {
         Ok(self.send(TAG, from).await?)
     }
 

@@ -87,7 +87,7 @@ async fn echo(
 struct Socket<S>(S);
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Pipe for Socket<S> {
-    async fn put(&mut self, from: Vec<u8>) -> Result<Vec<u8>> {
+    async fn give(&mut self, from: Vec<u8>) -> Result<Vec<u8>> {
         self.0.write_all(&from).await?;
         Ok(from)
     }
