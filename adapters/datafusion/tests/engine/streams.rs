@@ -14,8 +14,8 @@ use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_distributed::grpc::DefaultChannelResolver;
 use datafusion_distributed::{
-    ChannelResolver, ExecuteTaskRequest, GetWorkerInfoRequest, MaybeEncoded, ProducerHead,
-    SetPlanRequest, TaskKey, Worker,
+    ChannelResolver, DistributedConfig, ExecuteTaskRequest, GetWorkerInfoRequest, MaybeEncoded,
+    ProducerHead, SetPlanRequest, TaskKey, Worker,
 };
 use futures::future::try_join_all;
 use futures::stream::{self, BoxStream};
@@ -48,7 +48,9 @@ impl Client {
     fn new(memory: usize) -> Self {
         let pool = Pool::new(memory);
         let builder = SessionStateBuilder::new().with_default_features();
-        let builder = builder.with_config(SessionConfig::new().with_target_partitions(1));
+        let config = SessionConfig::new().with_target_partitions(1);
+        let builder =
+            builder.with_config(config.with_option_extension(DistributedConfig::default()));
         let state = with_functions(builder).with_runtime_env(pool.runtime()).build();
         let (ucx, query) = (UcxResolver::new(), Uuid::new_v4());
         Self { ucx, pool, session: state.into(), query, tasks: Vec::new() }
@@ -189,14 +191,6 @@ fn a_producer_that_is_aborted_gives_an_error() {
         // Its listener has gone too, and gRPC has not.
         client.query = Uuid::new_v4();
         until(|| client.ucx.connections().is_empty()).await;
-        client
-            .session
-            .state_ref()
-            .write()
-            .config_mut()
-            .options_mut()
-            .extensions
-            .insert(datafusion_distributed::DistributedConfig::default());
         let batches = client.stream(&worker, "select value from range(10)").await;
         assert_eq!(count_rows(batches).await.unwrap(), 10);
         let url = worker.url();
@@ -274,14 +268,6 @@ fn a_worker_that_still_holds_a_lost_connection_takes_a_new_one() {
         // The gRPC channel is made on this runtime, and the connection on one that ends.
         let mut channel = client.ucx.get_worker_client_for_url(&worker.url()).await.unwrap();
         channel.get_worker_info(GetWorkerInfoRequest {}).await.unwrap();
-        client
-            .session
-            .state_ref()
-            .write()
-            .config_mut()
-            .options_mut()
-            .extensions
-            .insert(datafusion_distributed::DistributedConfig::default());
         let brief = crate::runtime();
         let first =
             brief.spawn(async move { (client.stream(&worker, ENDLESS).await, client, worker) });
