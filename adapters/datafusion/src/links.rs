@@ -16,8 +16,11 @@ use crate::produce::Producers;
 use crate::wire::{Hello, WIRE_VERSION, Welcome};
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a process that could not be reached is left to gRPC.
-const REDIAL_AFTER: Duration = Duration::from_secs(300);
+/// How long a process that could not be reached is left alone. That doubles with each failure.
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// A process that nobody has dialled again for so long has probably gone.
+const FORGET_AFTER: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Links {
     /// Tells this process from every other, also from one that replaces it at the same URL.
@@ -30,17 +33,37 @@ pub(crate) struct Links {
 
 #[derive(Clone)]
 enum Link {
-    Dialling,
-    Up { endpoint: Endpoint, we_dialled: bool },
-    Failed { reason: String, at: Instant },
+    /// With how the last dial ended, if it failed.
+    Dialling(Option<FailedDial>),
+    Up {
+        endpoint: Endpoint,
+        we_dialled: bool,
+    },
+    Failed(FailedDial),
+}
+
+#[derive(Clone)]
+struct FailedDial {
+    reason: String,
+    at: Instant,
+    pause: Duration,
 }
 
 impl Link {
     fn is_current(&self) -> bool {
         match self {
-            Self::Dialling => true,
+            Self::Dialling(_) => true,
             Self::Up { endpoint, .. } => !endpoint.is_closed(),
-            Self::Failed { at, .. } => at.elapsed() < REDIAL_AFTER,
+            Self::Failed(last) => last.at.elapsed() < FORGET_AFTER,
+        }
+    }
+
+    /// `None` while that depends on a first dial.
+    fn outcome(&self) -> Option<Result<Endpoint, String>> {
+        match self {
+            Self::Dialling(None) => None,
+            Self::Up { endpoint, .. } => Some(Ok(endpoint.clone())),
+            Self::Dialling(Some(last)) | Self::Failed(last) => Some(Err(last.reason.clone())),
         }
     }
 }
@@ -86,23 +109,31 @@ impl Links {
     }
 
     /// The connection to `peer`, which is dialled at `address` if there is none, or why that failed.
+    /// Once a dial has failed, nobody waits for the next.
     pub async fn to(self: &Arc<Self>, peer: Uuid, address: String) -> Result<Endpoint, String> {
-        let is_first = self.table.send_if_modified(|table| {
+        let mut known = None;
+        let is_due = self.table.send_if_modified(|table| {
             table.retain(|_, link| link.is_current());
-            let is_first = !table.contains_key(&peer);
-            table.entry(peer).or_insert(Link::Dialling);
-            is_first
+            known = table.get(&peer).and_then(Link::outcome);
+            let last = match table.get(&peer) {
+                None => None,
+                Some(Link::Failed(last)) if last.at.elapsed() >= last.pause => Some(last.clone()),
+                Some(_) => return false,
+            };
+            table.insert(peer, Link::Dialling(last));
+            true
         });
-        if is_first {
-            // In a task, since other queries wait for it even if this one is cancelled.
+        if is_due {
+            // In a task, since other queries need it even if this one is cancelled.
             let entry = Entry { links: self.clone(), peer, connection: None };
             self.spawn(self.clone().dial(entry, address));
         }
-        match self.settled(peer).await {
-            Some(Link::Up { endpoint, .. }) => Ok(endpoint),
-            Some(Link::Failed { reason, .. }) => Err(reason),
-            _ => Err("its connection ended as soon as it was made; see its log".into()),
+        if known.is_none() {
+            known = self.settled(peer).await.and_then(|link| link.outcome());
         }
+        known.unwrap_or_else(|| {
+            Err("its connection ended as soon as it was made; see its log".into())
+        })
     }
 
     pub async fn accept(self: Arc<Self>, listener: Listener) {
@@ -117,7 +148,8 @@ impl Links {
 
     async fn settled(&self, peer: Uuid) -> Option<Link> {
         let mut table = self.table.subscribe();
-        let table = table.wait_for(|table| !matches!(table.get(&peer), Some(Link::Dialling))).await;
+        let table =
+            table.wait_for(|table| !matches!(table.get(&peer), Some(Link::Dialling(_)))).await;
         table.ok()?.get(&peer).cloned()
     }
 
@@ -139,8 +171,10 @@ impl Links {
             Err(reason) => reason,
         };
         self.table.send_modify(|table| {
-            if let Some(link @ Link::Dialling) = table.get_mut(&peer) {
-                *link = Link::Failed { reason, at: Instant::now() };
+            if let Some(Link::Dialling(last)) = table.get(&peer) {
+                let pause =
+                    last.as_ref().map_or(FIRST_PAUSE, |last| LONGEST_PAUSE.min(2 * last.pause));
+                table.insert(peer, Link::Failed(FailedDial { reason, at: Instant::now(), pause }));
             }
         });
     }
@@ -200,8 +234,8 @@ impl Links {
         self.table.send_if_modified(|table| {
             let is_wanted = match table.get(&peer) {
                 Some(Link::Up { endpoint, .. }) if endpoint.is_closed() => true,
-                Some(Link::Dialling | Link::Up { we_dialled: true, .. }) => peer <= self.id,
-                Some(Link::Up { .. } | Link::Failed { .. }) | None => true,
+                Some(Link::Dialling(_) | Link::Up { we_dialled: true, .. }) => peer <= self.id,
+                Some(Link::Up { .. } | Link::Failed(_)) | None => true,
             };
             if is_wanted {
                 table.insert(peer, Link::Up { endpoint: endpoint.clone(), we_dialled: false });
@@ -233,9 +267,9 @@ impl Drop for Entry {
     fn drop(&mut self) {
         self.links.table.send_if_modified(|table| {
             let is_ours = match table.get(&self.peer) {
-                Some(Link::Dialling) => self.connection.is_none(),
+                Some(Link::Dialling(_)) => self.connection.is_none(),
                 Some(Link::Up { endpoint, .. }) => self.connection == Some(endpoint.id()),
-                Some(Link::Failed { .. }) | None => false,
+                Some(Link::Failed(_)) | None => false,
             };
             is_ours && table.remove(&self.peer).is_some()
         });

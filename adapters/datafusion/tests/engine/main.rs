@@ -9,6 +9,9 @@ mod worker;
 
 use std::time::Duration;
 
+/// Of each runtime.
+const THREADS: usize = 2;
+
 /// Runs a test under a deadline, unless this process was started as a worker.
 fn run(test: impl Future<Output = ()>) {
     log::capture();
@@ -20,7 +23,7 @@ fn run(test: impl Future<Output = ()>) {
 
 fn runtime() -> tokio::runtime::Runtime {
     let mut builder = tokio::runtime::Builder::new_multi_thread();
-    builder.worker_threads(2).thread_stack_size(16 << 20).enable_all().build().unwrap()
+    builder.worker_threads(THREADS).thread_stack_size(16 << 20).enable_all().build().unwrap()
 }
 
 /// Waits for what other processes bring about. The test's deadline bounds it.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::runtime::SpawnedTask;
@@ -279,5 +280,29 @@ fn a_worker_that_still_holds_a_lost_connection_takes_a_new_one() {
         let batches = client.stream(&worker, "select value from range(10)").await;
         assert_eq!(client.ucx.connections().len(), 1, "{:?}", crate::log::lines());
         assert_eq!(count_rows(batches).await.unwrap(), 10);
+    });
+}
+
+#[test]
+fn a_worker_that_missed_a_dial_is_dialled_again_and_no_query_waits_for_that() {
+    async fn goes_by_ucx(client: &mut Client, worker: &Process) -> bool {
+        client.query = Uuid::new_v4();
+        let before = client.pool.received();
+        let batches = client.stream(worker, "select value from range(10)").await;
+        assert_eq!(count_rows(batches).await.unwrap(), 10);
+        client.pool.received() > before
+    }
+
+    run(async {
+        let (mut worker, mut client) = (Process::start(Kind::Abortable), Client::new(usize::MAX));
+        worker.tell("stall");
+        assert!(!goes_by_ucx(&mut client, &worker).await);
+        worker.tell("resume");
+
+        // The pause that the README gives.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        assert!(!goes_by_ucx(&mut client, &worker).await);
+        until(|| client.ucx.connections().len() == 1).await;
+        assert!(goes_by_ucx(&mut client, &worker).await);
     });
 }

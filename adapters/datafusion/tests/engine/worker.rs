@@ -3,8 +3,8 @@
 use std::io::{BufRead, BufReader, Write, stdin};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Barrier};
 use std::{env, process};
 
 use datafusion::arrow::array::AsArray;
@@ -36,7 +36,8 @@ pub enum Kind {
     NoUcx,
     /// It lacks the adapter.
     Stock,
-    /// Its UCX side has a runtime of its own, which the line `abort` shuts down.
+    /// Its UCX side has a runtime of its own, which the line `abort` shuts down, and which is held up
+    /// from `stall` to `resume`.
     Abortable,
 }
 
@@ -86,9 +87,18 @@ pub fn serve_if_asked() {
     let server = Server::builder().add_service(worker.into_worker_server());
     runtime.spawn(server.add_optional_service(service).serve_with_incoming(incoming));
 
+    let barrier = Arc::new(Barrier::new(crate::THREADS + 1));
     for line in BufReader::new(&test).lines().map_while(Result::ok) {
-        if line == "abort" {
-            second.take().unwrap().shutdown_background();
+        match line.as_str() {
+            "abort" => second.take().unwrap().shutdown_background(),
+            "stall" => {
+                for barrier in vec![barrier.clone(); crate::THREADS] {
+                    second.as_ref().unwrap().spawn(async move { (barrier.wait(), barrier.wait()) });
+                }
+                barrier.wait();
+            }
+            "resume" => _ = barrier.wait(),
+            _ => {}
         }
         let peers = ucx.iter().flat_map(UcxResolver::connections);
         let status = Status {
