@@ -3,6 +3,7 @@
 use std::io;
 
 use datafusion::arrow::error::ArrowError;
+use datafusion::common::{Column, SchemaError, TableReference};
 use datafusion::error::DataFusionError;
 use datafusion::object_store;
 #[cfg(feature = "parquet")]
@@ -19,6 +20,9 @@ pub(crate) struct Failure {
     text: String,
     /// The outermost first.
     contexts: Vec<String>,
+    /// Those that a schema error names, each as the parts of its qualifier and then its name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    columns: Vec<Vec<String>>,
 }
 
 /// Both directions for the variants of `$error` that hold only a text, named `$prefix` and their name.
@@ -47,6 +51,53 @@ variants!(ArrowError, "Arrow.", name_arrow, make_arrow:
     CsvError JsonError AvroError IpcError InvalidArgumentError ParquetError CDataInterface);
 #[cfg(feature = "parquet")]
 variants!(ParquetError, "Parquet.", name_parquet, make_parquet: General NYI EOF ArrowError);
+
+fn name_schema(error: &SchemaError) -> (&'static str, Vec<Vec<String>>) {
+    let parts = |qualifier: Option<&TableReference>, name: &String| {
+        qualifier.into_iter().flat_map(TableReference::to_vec).chain([name.clone()]).collect()
+    };
+    let column = |column: &Column| parts(column.relation.as_ref(), &column.name);
+    match error {
+        SchemaError::AmbiguousReference { field } => ("Schema.Ambiguous", vec![column(field)]),
+        SchemaError::DuplicateQualifiedField { qualifier, name } => {
+            ("Schema.Duplicate", vec![parts(Some(qualifier), name)])
+        }
+        SchemaError::DuplicateUnqualifiedField { name } => {
+            ("Schema.Duplicate", vec![parts(None, name)])
+        }
+        SchemaError::FieldNotFound { field, valid_fields } => {
+            ("Schema.NotFound", [&**field].into_iter().chain(valid_fields).map(column).collect())
+        }
+    }
+}
+
+fn make_schema(kind: &str, columns: &[Vec<String>]) -> Option<SchemaError> {
+    let mut columns = columns.iter().map(|parts| {
+        let (name, qualifier) = parts.split_last()?;
+        let qualifier = match qualifier {
+            [] => None,
+            [table] => Some(TableReference::bare(&**table)),
+            [schema, table] => Some(TableReference::partial(&**schema, &**table)),
+            [catalog, schema, table] => Some(TableReference::full(&**catalog, &**schema, &**table)),
+            _ => return None,
+        };
+        Some(Column::new(qualifier, name))
+    });
+    Some(match (kind, columns.next()??) {
+        ("Schema.Ambiguous", field) => SchemaError::AmbiguousReference { field: field.into() },
+        ("Schema.Duplicate", Column { relation: Some(qualifier), name, .. }) => {
+            SchemaError::DuplicateQualifiedField { qualifier: qualifier.into(), name }
+        }
+        ("Schema.Duplicate", Column { name, .. }) => {
+            SchemaError::DuplicateUnqualifiedField { name }
+        }
+        ("Schema.NotFound", field) => SchemaError::FieldNotFound {
+            field: field.into(),
+            valid_fields: columns.collect::<Option<_>>()?,
+        },
+        _ => return None,
+    })
+}
 
 const IO_KINDS: [io::ErrorKind; 16] = {
     use io::ErrorKind::*;
@@ -79,7 +130,7 @@ impl From<&DataFusionError> for Failure {
             }
             root = inner;
         }
-        let mut detail = String::new();
+        let (mut detail, mut columns) = (String::new(), Vec::new());
         let (kind, text) = match root {
             DataFusionError::ArrowError(error, _) => match &**error {
                 ArrowError::DivideByZero => ("Arrow.DivideByZero", error.to_string()),
@@ -102,10 +153,15 @@ impl From<&DataFusionError> for Failure {
                 detail = format!("{:?}", error.kind());
                 ("Io", error.to_string())
             }
+            DataFusionError::SchemaError(error, _) => {
+                let kind;
+                (kind, columns) = name_schema(error);
+                (kind, error.to_string())
+            }
             DataFusionError::External(source) => ("External", source.to_string()),
             error => name_engine(error).unwrap_or_else(|| ("External", error.to_string())),
         };
-        Self { kind: kind.into(), detail, text, contexts }
+        Self { kind: kind.into(), detail, text, contexts, columns }
     }
 }
 
@@ -122,10 +178,12 @@ fn wrapped(error: &DataFusionError) -> Option<&DataFusionError> {
 const MOST_CONTEXTS: usize = 64;
 
 impl From<Failure> for DataFusionError {
-    fn from(Failure { kind, detail, text, contexts }: Failure) -> Self {
+    fn from(Failure { kind, detail, text, contexts, columns }: Failure) -> Self {
         let arrow = |error| Self::ArrowError(Box::new(error), None);
+        let schema = |error| Self::SchemaError(Box::new(error), Box::default());
         let store = |error| Self::ObjectStore(Box::new(error));
         let exact = make_engine(&kind, &text).or_else(|| make_arrow(&kind, &text).map(arrow));
+        let exact = exact.or_else(|| make_schema(&kind, &columns).map(schema));
         #[cfg(feature = "parquet")]
         let exact = exact.or_else(|| make_parquet(&kind, &text).map(Self::from));
         let root = exact.unwrap_or_else(|| match kind.as_str() {
@@ -187,6 +245,36 @@ mod tests {
         assert!(
             matches!(arrived, DataFusionError::IoError(e) if e.kind() == io::ErrorKind::TimedOut)
         );
+    }
+
+    #[test]
+    fn a_schema_error_keeps_its_columns() {
+        let column = |qualifier: Option<TableReference>| Column::new(qualifier, "A.b");
+        let table = TableReference::bare("T.u");
+        let qualifiers =
+            [table.clone(), TableReference::partial("s", "t"), TableReference::full("c", "s", "t")];
+        for error in [
+            SchemaError::AmbiguousReference { field: column(Some(table.clone())).into() },
+            SchemaError::DuplicateQualifiedField { qualifier: table.into(), name: "n".into() },
+            SchemaError::DuplicateUnqualifiedField { name: "n".into() },
+            SchemaError::FieldNotFound {
+                field: column(None).into(),
+                valid_fields: qualifiers.map(Some).map(column).into(),
+            },
+        ] {
+            let error = DataFusionError::SchemaError(error.into(), Box::default());
+            assert_eq!(format!("{:?}", sent(&error)), format!("{error:?}"));
+        }
+    }
+
+    #[test]
+    fn a_schema_error_with_malformed_columns_keeps_its_text() {
+        for columns in [vec![], vec![vec![]], vec![vec![String::new(); 5]]] {
+            let error = DataFusionError::External("t".into());
+            let failure =
+                Failure { kind: "Schema.NotFound".into(), columns, ..Failure::from(&error) };
+            assert_eq!(DataFusionError::from(failure).to_string(), error.to_string());
+        }
     }
 
     #[test]
