@@ -108,7 +108,7 @@ impl Initiator {
         if !is_allowed {
             return Err(Refusal::Denied.into());
         }
-        if operation.end() > theirs.index.as_ref().map_or(theirs.len, |index| index.len()) {
+        if operation.grant_len() > theirs.index.as_ref().map_or(theirs.len, |index| index.len()) {
             return Err(Refusal::OutOfBounds.into());
         }
         let standing = || match entry.is_revoked.load(Relaxed) {

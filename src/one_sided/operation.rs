@@ -14,8 +14,8 @@ pub(crate) struct Operation {
     direction: Direction,
     grant: GrantId,
     ranges: Cursor,
-    /// They lie within so many bytes.
-    end: usize,
+    /// As the ticket gives it. The ranges lie within that.
+    grant_len: usize,
     /// It is as long as the ranges.
     ours: AnyBuffer,
     note: Option<Vec<u8>>,
@@ -42,7 +42,7 @@ impl Operation {
                 ticket.len()
             )
         })?;
-        let (len, end) = (ranges.left(), ticket.len());
+        let (len, grant_len) = (ranges.left(), ticket.len());
         if note.is_some_and(|note| note.len() > LONGEST_NOTE) {
             return Err(error!(
                 InvalidInput,
@@ -67,7 +67,7 @@ impl Operation {
             }
         };
         let (note, interest) = (note.map(Vec::from), Interest::default());
-        Ok(Self { direction, grant: ticket.id(), ranges, end, ours, note, interest })
+        Ok(Self { direction, grant: ticket.id(), ranges, grant_len, ours, note, interest })
     }
 
     /// Dropping the result stops the operation at its next step.
@@ -87,8 +87,8 @@ impl Operation {
         &self.ranges
     }
 
-    pub(super) fn end(&self) -> usize {
-        self.end
+    pub(super) fn grant_len(&self) -> usize {
+        self.grant_len
     }
 
     pub(super) fn len(&self) -> usize {
