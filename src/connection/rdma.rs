@@ -24,15 +24,13 @@ impl Adapters {
         settings: &mut Vec<Setting>,
         dead_peer: Duration,
     ) -> Option<Self> {
-        let resources: Vec<_> = resources.iter().filter_map(|one| one.split_once('/')).collect();
-        let (on_rdma, others): (Vec<_>, Vec<_>) =
-            resources.into_iter().partition(|(transport, _)| rdma::is_transport(transport));
-        let ports = distinct(on_rdma.iter().map(|(_, port)| *port)).len();
-        let others = distinct(others.iter().map(|(transport, _)| *transport));
-        let on_rdma = distinct(on_rdma.iter().map(|(transport, _)| *transport));
+        let ports = rdma::count_ports(resources);
         if ports == 0 {
             return None;
         }
+        let transports = distinct(resources.iter().filter_map(|one| Some(one.split_once('/')?.0)));
+        let (on_rdma, others): (Vec<_>, Vec<_>) =
+            transports.into_iter().partition(|transport| rdma::is_transport(transport));
         tune(settings, on_rdma, &others, dead_peer);
         Some(Self { ports, has_tcp: others.iter().any(|name| name == "tcp"), others })
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::connection::instead_of_loopback;
-use crate::ucp::rdma::{GETTING_VERBS, Host, LockedMemory};
+use crate::ucp::rdma::{GETTING_VERBS, Host, LockedMemory, count_ports};
 use crate::ucp::settings;
 
 /// An address at which this host's processes can reach each other: loopback, unless UCX's settings leave
@@ -31,9 +31,7 @@ pub fn rdma_obstacle(transports: &[String]) -> Option<(String, &'static str)> {
     let Some(port) = host.ports().into_iter().next() else {
         return Some((format!("{adapter} has no active port, {by_tcp}"), "see `rdma link`"));
     };
-    let resources = transports.iter().filter_map(|resource| resource.split_once('/'));
-    let found = resources.filter(|(transport, _)| crate::ucp::rdma::is_transport(transport));
-    match std::collections::BTreeSet::from_iter(found.map(|(_, port)| port)).len() {
+    match count_ports(transports) {
         0 => Some((format!("UCX cannot use {port}, {by_tcp}"), GETTING_VERBS)),
         ports => {
             let shortage = LockedMemory::shortage_for(ports)?;

@@ -1,5 +1,6 @@
 //! What this host offers to RDMA: its ports, the memory that may be pinned, and GPUDirect.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs};
 
@@ -19,6 +20,13 @@ const CAP_IPC_LOCK: u32 = 14;
 /// Whether UCX's `transport`, such as `rc_verbs`, needs an RDMA device.
 pub(crate) fn is_transport(transport: &str) -> bool {
     ["rc_", "dc_", "ud_", "gga_", "srd"].iter().any(|start| transport.starts_with(start))
+}
+
+/// How many RDMA ports there are among UCX's `resources`, such as `rc_verbs/mlx5_0:1`.
+pub(crate) fn count_ports(resources: &[String]) -> usize {
+    let resources = resources.iter().filter_map(|resource| resource.split_once('/'));
+    let on_rdma = resources.filter(|(transport, _)| is_transport(transport));
+    BTreeSet::from_iter(on_rdma.map(|(_, port)| port)).len()
 }
 
 /// The host, as the files under a root show it.
