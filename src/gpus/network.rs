@@ -1,11 +1,9 @@
 //! Network adapters and their distance from a GPU, read from sysfs.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use crate::ucp::rdma;
+use crate::ucp::sysfs::{names, read};
 
 /// A PCI function with at least one port that is up.
 #[derive(Debug)]
@@ -24,17 +22,15 @@ impl Adapter {
     pub(super) fn nearest(root: &Path, pci_address: &str, turn: usize) -> Option<Self> {
         let devices = root.join("sys/bus/pci/devices");
         let gpu = devices.join(pci_address).canonicalize().ok()?;
-        let gpu_node = attribute(&gpu, "numa_node");
+        let gpu_node = read(&gpu.join("numa_node"));
         let merit = |adapter: &Self| {
             let shared_bridges = gpu.iter().zip(&adapter.path).take_while(|(a, b)| a == b).count();
-            let same_node = attribute(&adapter.path, "numa_node") == gpu_node;
+            let same_node = read(&adapter.path.join("numa_node")) == gpu_node;
             (!adapter.rdma_ports.is_empty(), shared_bridges, same_node)
         };
 
-        let mut adapters: Vec<_> = entries(&devices)
-            .iter()
-            .filter_map(|name| Self::read(root, &devices.join(name)))
-            .collect();
+        let mut adapters: Vec<_> =
+            names(&devices).filter_map(|name| Self::read(root, &devices.join(name))).collect();
         let best = adapters.iter().map(merit).max()?;
         adapters.retain(|adapter| merit(adapter) == best);
         Some(adapters.swap_remove(turn % adapters.len()))
@@ -43,17 +39,16 @@ impl Adapter {
     fn read(root: &Path, device: &Path) -> Option<Self> {
         let path = device.canonicalize().ok()?;
         let mut rdma_ports = Vec::new();
-        let names = entries(&path.join("infiniband"));
-        for name in names.into_iter().filter(|name| rdma::Host(root).can_open(name)) {
+        for name in names(&path.join("infiniband")).filter(|name| rdma::Host(root).can_open(name)) {
             let ports = path.join("infiniband").join(&name).join("ports");
-            for port in entries(&ports) {
-                if attribute(&ports.join(&port), "state").ends_with(": ACTIVE") {
+            for port in names(&ports) {
+                if read(&ports.join(&port).join("state")).ends_with(": ACTIVE") {
                     rdma_ports.push(format!("{name}:{port}"));
                 }
             }
         }
-        let mut interfaces = entries(&path.join("net"));
-        interfaces.retain(|name| attribute(&path.join("net").join(name), "operstate") == "up");
+        let mut interfaces = Vec::from_iter(names(&path.join("net")));
+        interfaces.retain(|name| read(&path.join("net").join(name).join("operstate")) == "up");
         let up = !rdma_ports.is_empty() || !interfaces.is_empty();
         up.then_some(Self { path, rdma_ports, interfaces })
     }
@@ -64,20 +59,9 @@ impl Adapter {
     }
 }
 
-/// The sorted names in a folder. Most devices lack most folders, so a missing one is empty.
-fn entries(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.filter_map(|e| e.file_name().into_string().ok()).collect();
-    names.sort();
-    names
-}
-
-fn attribute(folder: &Path, name: &str) -> String {
-    fs::read_to_string(folder.join(name)).unwrap_or_default().trim().to_owned()
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::os::unix::fs::symlink;
 
     use super::*;

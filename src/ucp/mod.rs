@@ -24,6 +24,7 @@ mod rma;
 mod scheduler;
 pub(crate) mod settings;
 mod sockets;
+pub(crate) mod sysfs;
 mod worker;
 
 pub(crate) use capacity::has_free_descriptors;

@@ -1,11 +1,13 @@
 //! What this host offers to RDMA: its ports, the memory that may be pinned, and GPUDirect.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
 
 use rustix::fs::{Access, access};
 use rustix::process::{Resource, getrlimit};
+
+use super::sysfs::{names, read};
 
 /// The remedy for a UCX that was built without verbs, as the wheel is.
 pub(crate) const GETTING_VERBS: &str = "on every host, run `micromamba create -p ~/ucx -c conda-forge \
@@ -60,7 +62,7 @@ impl Host<'_> {
         let nodes = self.0.join("sys/class/infiniband_verbs");
         names(&nodes).any(|node| {
             let device = self.0.join("dev/infiniband").join(&node);
-            read(&nodes.join(&node).join("ibdev")).trim() == adapter
+            read(&nodes.join(&node).join("ibdev")) == adapter
                 && access(device, Access::READ_OK | Access::WRITE_OK).is_ok()
         })
     }
@@ -103,7 +105,7 @@ impl LockedMemory {
         let limit = getrlimit(Resource::Memlock).current?;
         let capabilities = status("CapEff:", 16).unwrap_or(0);
         // In any other user namespace, the capability does not count.
-        let is_initial = read(Path::new("/proc/self/uid_map")).trim_end().ends_with(" 4294967295");
+        let is_initial = read(Path::new("/proc/self/uid_map")).ends_with(" 4294967295");
         (capabilities & (1 << CAP_IPC_LOCK) == 0 || !is_initial).then_some(Self(limit))
     }
 
@@ -136,18 +138,10 @@ fn status(field: &str, radix: u32) -> Option<u64> {
     u64::from_str_radix(value.split_whitespace().next()?, radix).ok()
 }
 
-/// Empty if there is no such file.
-fn read(file: &Path) -> String {
-    fs::read_to_string(file).unwrap_or_default()
-}
-
-fn names(folder: &Path) -> impl Iterator<Item = String> + use<> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().into_string().ok())
-}
-
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     fn host_with<T>(files: &[(&str, &str)], ask: impl FnOnce(Host<'_>) -> T) -> T {
