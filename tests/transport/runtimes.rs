@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 use std::thread;
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use ucx_comm::{ByteStream, Channel, ChannelReceiver, ChannelSender, HostPool, Incoming, Listener};
 
 use super::*;
@@ -48,6 +49,37 @@ async fn answer(Side { endpoint, .. }: &There) {
         channel.send_message(message(seed, &[len])).await.unwrap();
     }
     assert_eq!(endpoint.closed().await.kind(), ErrorKind::Closed);
+}
+
+/// Whichever side finishes its handshake first no longer answers the other.
+#[test]
+fn connecting_does_not_need_the_driver_of_a_peer_that_has_connected() {
+    const ROUNDS: usize = 4;
+    // On one core, the side that is woken overtakes the one that woke it.
+    let share_a_core = || {
+        let (allowed, mut first) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+        first.set((0..).find(|&core| allowed.is_set(core)).unwrap());
+        sched_setaffinity(None, &first).unwrap();
+    };
+    pair(
+        async |Side { context, peer, .. }| {
+            share_a_core();
+            for _ in 0..ROUNDS {
+                let endpoint = peer.accept(context).await;
+                futures::executor::block_on(peer.meet());
+                assert_eq!(endpoint.recv(TAG).await.unwrap().as_host().unwrap(), "hello");
+            }
+        },
+        async |Side { context, peer, .. }| {
+            share_a_core();
+            for _ in 0..ROUNDS {
+                let endpoint = peer.connect(context).await;
+                futures::executor::block_on(peer.meet());
+                endpoint.send(TAG, "hello").await.unwrap();
+                assert_eq!(endpoint.closed().await.kind(), ErrorKind::Closed);
+            }
+        },
+    );
 }
 
 #[test]

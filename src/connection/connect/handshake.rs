@@ -3,8 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::diagnosis::Diagnosis;
 use super::shared_memory::{self, Shared};
@@ -33,6 +34,8 @@ use crate::{Error, Result, error};
 
 /// The hello's property that says whether RDMA reaches a side's GPU memory.
 const GPU_DIRECT: &str = "gpu_direct";
+/// Over TCP, the peer's driver answers a flush. A peer that has finished first may be blocking that.
+const LAST_FLUSH: Duration = Duration::from_secs(1);
 
 /// An endpoint that has just been opened, and what goes with it.
 pub(super) struct Start {
@@ -231,7 +234,7 @@ impl Handshake {
         // Records may follow this step, so it comes after the session is there to take them. The
         // flush makes sure that the peer has it, even if this process exits at once.
         stream.exchange(&[]).await?;
-        stream.flush().await;
+        let _ = timeout(LAST_FLUSH, stream.flush()).await;
         Ok((peer, link, local))
     }
 
