@@ -25,6 +25,7 @@ pub(crate) mod shared_file;
 mod shared_slab;
 mod staging;
 mod subset;
+mod table;
 mod uses;
 
 pub use arena::PoolStats;
@@ -51,5 +52,6 @@ pub(crate) use host::{HOST_ALIGN, Reclaim, aligned_buffer, aligned_copy};
 pub(crate) use layout::{IoVec, Layout};
 pub(crate) use message::{DEFAULT_DEPTH, Frames, collect_small};
 pub(crate) use ranges::Cursor;
-pub(crate) use region::{AnyBuffer, Keep, NextPieces, PageList, Piece, Region, Shape, Span};
+pub(crate) use region::{AnyBuffer, Keep, PageList, Piece, Region, Shape, Span};
 pub(crate) use staging::{Stage, Staging};
+pub(crate) use table::{NextPieces, Table};

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use super::arena::Slab;
 use super::layout::Move;
-use super::{Keep, NextPieces, Region};
+use super::{Keep, NextPieces, Region, Span};
 use crate::protocol::Allocation;
 use crate::{Result, error};
 
@@ -26,6 +26,7 @@ pub(super) async unsafe fn copy(_: Vec<Move>, _: bool, _: Keep) -> Result<()> {
 
 pub(super) unsafe fn copy_pieces(
     _: Device,
+    _: [Span; 2],
     _: NextPieces<'_>,
     _: Keep,
 ) -> Result<futures::future::BoxFuture<'static, Result<()>>> {

@@ -9,7 +9,7 @@ use futures::channel::oneshot;
 use futures::future::BoxFuture;
 
 use super::cuda::{self, Event};
-use super::{Device, DeviceFrame, Frame};
+use super::{Device, DeviceFrame, Frame, NextPieces};
 use crate::protocol::{Allocation, FrameInfo, MemoryKind};
 use crate::{Result, error};
 
@@ -27,9 +27,6 @@ pub(crate) struct Piece {
     pub(crate) to: usize,
     pub(crate) len: usize,
 }
-
-/// Writes the next pieces to the start of a list, and says how many. It falls short only at its end.
-pub(crate) type NextPieces<'a> = &'a mut dyn FnMut(&mut [Piece]) -> usize;
 
 /// Contiguous memory, without its owner.
 #[derive(Clone, Copy, Debug)]
@@ -139,17 +136,9 @@ impl Region {
         pieces: NextPieces<'_>,
         guard: impl Send + Sync + 'static,
     ) -> Result<BoxFuture<'static, Result<()>>> {
-        let (source, target) = (self.span, to.span);
-        let addresses = &mut |list: &mut [Piece]| {
-            let count = pieces(list);
-            for Piece { from, to, len } in &mut list[..count] {
-                *from = source.slice(*from..from.wrapping_add(*len)).address;
-                *to = target.slice(*to..to.wrapping_add(*len)).address;
-            }
-            count
-        };
-        // SAFETY: each piece lies within the two regions, which are kept, and `to` may be written.
-        unsafe { cuda::copy_pieces(device, addresses, Arc::new((self.keep(), to.keep(), guard))) }
+        let keep = Arc::new((self.keep(), to.keep(), guard));
+        // SAFETY: both regions are kept, and `to` may be written.
+        unsafe { cuda::copy_pieces(device, [self.span, to.span], pieces, keep) }
     }
 }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::control_link::ControlLink;
 use super::operation::{Interest, Operation};
 use super::walk::{PageIndex, Pieces, Walk};
-use crate::memory::{Cursor, Device, Layout, Piece, Region, Stage};
+use crate::memory::{Cursor, Device, Layout, Piece, Region, Stage, Table};
 use crate::progress::{pace, spawn_blocking};
 use crate::protocol::Allocation;
 use crate::same_host::{PeerGate, Remote};
@@ -206,11 +206,8 @@ impl Copier<'_> {
         while pieces.left() > 0 {
             self.operation.interest().check()?;
             let (mut count, mut bytes) = DEVICE_STEP;
-            let mut step = |list: &mut [Piece]| {
-                let room = list.len().min(count);
-                let written = pieces.fill(&mut list[..room], &mut bytes);
-                count -= written;
-                written
+            let mut step = |table: &mut Table<'_>| {
+                count -= pieces.fill(table.room().min(count), &mut bytes, table);
             };
             if self.operation.direction() == Direction::Send {
                 let copying = ours.copy_on(device, theirs, &mut step, gate.enter()?)?;

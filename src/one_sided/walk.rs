@@ -122,22 +122,19 @@ impl Pieces {
     /// The next pieces, up to `count` of them and `bytes` in all.
     pub(super) fn step(&mut self, (count, mut bytes): (usize, usize)) -> Vec<Piece> {
         let mut step = Vec::new();
-        while step.len() < count {
-            let start = step.len();
-            step.resize(count.min(4 * start + 4), Piece::default());
-            let end = start + self.fill(&mut step[start..], &mut bytes);
-            if end < step.len() {
-                step.truncate(end);
-                break;
-            }
-        }
+        self.fill(count, &mut bytes, &mut step);
         step
     }
 
-    /// Writes the next pieces to `list`, takes their bytes from `budget`, and says how many there are.
-    pub(super) fn fill(&mut self, list: &mut [Piece], budget: &mut usize) -> usize {
+    /// Adds up to `room` more pieces to `list`, takes their bytes from `budget`, and says how many.
+    pub(super) fn fill(
+        &mut self,
+        room: usize,
+        budget: &mut usize,
+        list: &mut impl Extend<Piece>,
+    ) -> usize {
         let (mut count, puts) = (0, self.direction == Direction::Send);
-        let piece = |ours, theirs, len| {
+        let piece = move |ours, theirs, len| {
             let (from, to) = if puts { (ours, theirs) } else { (theirs, ours) };
             Piece { from, to, len }
         };
@@ -146,25 +143,24 @@ impl Pieces {
             let (ours, our_shift) = self.ours.run();
             let (theirs, their_shift, most) = self.theirs.run();
             let (most, mut paired, mut bytes) = (most.min(*budget).min(self.ours.left()), 0, 0);
-            for ((&(here, len), &(there, size)), slot) in
-                ours.iter().zip(theirs).zip(&mut list[count..])
-            {
+            let pairs = ours[..ours.len().min(room - count)].iter().zip(theirs);
+            list.extend(pairs.map_while(|(&(here, len), &(there, size))| {
                 if len != size || len == 0 || len > most - bytes {
-                    break;
+                    return None;
                 }
-                *slot = piece(here + our_shift, there + their_shift, len);
                 (paired, bytes) = (paired + 1, bytes + len);
-            }
+                Some(piece(here + our_shift, there + their_shift, len))
+            }));
             self.ours.skip(paired, bytes);
             self.theirs.skip(paired, bytes);
             (count, *budget) = (count + paired, *budget - bytes);
 
-            let Some((here, len)) = self.ours.peek().filter(|_| count < list.len()) else {
+            let Some((here, len)) = self.ours.peek().filter(|_| count < room) else {
                 return count;
             };
             let Some((there, len)) = self.theirs.next(len.min(*budget)) else { return count };
             self.ours.advance(len);
-            list[count] = piece(here, there, len);
+            list.extend([piece(here, there, len)]);
             (count, *budget) = (count + 1, *budget - len);
         }
     }

@@ -83,6 +83,47 @@ fn every_kind_of_memory_is_got_from_and_put_to_every_other() {
     );
 }
 
+/// Three pages are the fewest for a kernel, 1,024 fill its first launch, and 131,072 a step.
+#[test]
+#[ignore = "needs a GPU; run scripts/test-gpu"]
+fn equal_pages_all_arrive_on_both_sides_of_each_limit() {
+    let lists = || [2, 3, 4, 1023, 1024, 1025, 131_072, 131_073].map(|count| scrambled(count, 24));
+    let reversed = |list: &List| List::from_iter(list.iter().rev().copied());
+    Pair::new().only(Link::SharedMemory).run(
+        async |Side { context, endpoint, peer, .. }| {
+            let gpu = Gpu::new(context);
+            for list in lists() {
+                let len = region_len(&list);
+                let grant = context
+                    .expose(gpu.buffer(&scatter(&pattern(1, len), &list)), Access::ReadWrite)
+                    .unwrap();
+                peer.tell(grant.ticket());
+                grant.completed().await.unwrap();
+                let after = gpu.download(&grant.revoke().await.unwrap().freeze());
+                let put = gather(&pattern(2, len), &reversed(&list));
+                assert!(after == scatter(&put, &list), "{} pages", list.len());
+            }
+            assert_eq!(endpoint.stats().served_bytes, 0);
+        },
+        async |Side { context, endpoint, peer, .. }| {
+            let gpu = Gpu::new(context);
+            for theirs in lists() {
+                let (ticket, ours) = (peer.hear::<Ticket>().await, reversed(&theirs));
+                let len = region_len(&ours);
+                let pages = |data: &[u8]| Pages::new(gpu.buffer(data), ours.clone()).unwrap();
+                let got =
+                    endpoint.get(&ticket, &theirs[..], pages(&vec![0xee; len])).await.unwrap();
+                let got = gpu.download(&got.into_inner().freeze());
+                assert!(got == scatter(&pattern(1, len), &ours), "{} pages", ours.len());
+                endpoint
+                    .put_with_note(&ticket, theirs, pages(&pattern(2, len)), b"")
+                    .await
+                    .unwrap();
+            }
+        },
+    );
+}
+
 #[test]
 #[ignore = "needs a GPU; run scripts/test-gpu"]
 fn a_stopped_owners_gpu_is_got_from_and_put_to() {

@@ -15,7 +15,7 @@ use crate::Result;
 use crate::memory::arena::Arena;
 use crate::memory::layout::Move;
 use crate::memory::options::Bounds;
-use crate::memory::{Device, Keep, NextPieces, Piece, Region};
+use crate::memory::{Device, Keep, NextPieces, Piece, Region, Span, Table};
 
 /// Up to this many moves, the copy engines beat a kernel.
 const FEW: usize = 2;
@@ -27,8 +27,9 @@ const BLOCKS: usize = 8192;
 /// The fewest and the most pieces in a full launch. The GPU copies those of one while the table of the
 /// next is written, so the first is short.
 const LAUNCH: RangeInclusive<usize> = 1024..=16384;
-/// So many rows of a table are written at a time, and stay in the cache meanwhile.
-const ROWS: usize = 256;
+/// A table between these takes addresses for its offsets.
+const ADDRESSES: [Span; 2] =
+    [Span { address: 0, len: usize::MAX, device: None, in_place: false }; 2];
 
 const _: () = assert!(size_of::<Piece>() == 24);
 
@@ -51,13 +52,14 @@ impl Copier {
         })
     }
 
-    /// Queues the copies, between addresses, and adds what the GPU needs for that to `tables`.
+    /// Queues the copies, and adds what the GPU needs for that to `tables`.
     ///
     /// # Safety
     ///
     /// As for [`start`], and the context is current.
     unsafe fn queue(
         &self,
+        ends: [Span; 2],
         pieces: NextPieces<'_>,
         kernel: Option<Function>,
         tables: &mut Vec<Region>,
@@ -65,36 +67,33 @@ impl Copier {
         let Some(Function(kernel)) = kernel else {
             let mut some = [Piece::default(); FEW + 1];
             loop {
-                let count = pieces(&mut some);
-                for &Piece { from, to, len } in &some[..count] {
-                    // SAFETY: the caller vouches for both ranges.
+                let mut table = Table::new(&mut some, ends);
+                pieces(&mut table);
+                for &Piece { from, to, len } in table.rows() {
+                    // SAFETY: the table lists only ranges within `ends`, which the caller vouches for.
                     unsafe { sys::cuMemcpyAsync(to as u64, from as u64, len, self.stream) }
                         .result()
                         .doing("copying a buffer")?;
                 }
-                if count < some.len() {
+                if table.room() > 0 {
                     return Ok(());
                 }
             }
         };
         let mut room = *LAUNCH.start();
         loop {
-            let table = Region::from(self.tables.alloc(room * size_of::<Piece>())?);
-            let (start, mut count, mut longest) = (table.as_ptr().cast::<Piece>(), 0, 1);
+            let block = Region::from(self.tables.alloc(room * size_of::<Piece>())?);
+            let start = block.as_ptr().cast::<Piece>();
             // SAFETY: the block is aligned, initialized, ours alone, and has that many rows.
-            for rows in unsafe { std::slice::from_raw_parts_mut(start, room) }.chunks_mut(ROWS) {
-                let written = pieces(rows);
-                longest = rows[..written].iter().fold(longest, |most, row| row.len.max(most));
-                count += written;
-                if written < ROWS {
-                    break;
-                }
-            }
+            let mut table =
+                Table::new(unsafe { std::slice::from_raw_parts_mut(start, room) }, ends);
+            pieces(&mut table);
+            let (count, longest) = (table.rows().len(), table.longest().max(1));
             if count > 0 {
                 let grid =
                     (count as u32, longest.div_ceil(TILE).min(BLOCKS.div_ceil(count)) as u32, 1);
                 let mut arguments = [(&raw const start).cast_mut().cast::<c_void>()];
-                tables.push(table);
+                tables.push(block);
                 // SAFETY: the kernel takes one pointer to such a table, and touches only its ranges.
                 unsafe {
                     result::launch_kernel(
@@ -133,52 +132,54 @@ pub(in crate::memory) async unsafe fn copy(
         moves.len() > FEW && sides().all(|side| side.map_or(pinned, |gpu| gpu == device));
     let kernel = if by_kernel { Some(device.gpu()?.copier.kernel.loaded().await?) } else { None };
     let finishing = {
-        let mut rest = moves.iter();
-        let pieces = &mut |rows: &mut [Piece]| {
-            let write = |(row, Move { from, to }): (&mut Piece, &Move)| {
-                *row = Piece { from: from.address, to: to.address, len: from.len }
-            };
-            let count = rows.len().min(rest.len());
-            rows.iter_mut().zip(&mut rest).for_each(write);
-            count
-        };
+        let mut rest = moves.iter().map(|Move { from, to }| Piece {
+            from: from.address,
+            to: to.address,
+            len: from.len,
+        });
+        let pieces = &mut |table: &mut Table<'_>| table.extend(rest.by_ref().take(table.room()));
         // SAFETY: the caller's promise, and a kernel is given only what it can reach.
-        unsafe { start(device, pieces, kernel, keep) }?
+        unsafe { start(device, ADDRESSES, pieces, kernel, keep) }?
     };
     finishing.await
 }
 
-/// Starts to copy `pieces`, between addresses. It blocks unless the kernel has been loaded.
+/// Starts to copy `pieces` of the first of `ends` to the second. It blocks unless the kernel has been loaded.
 ///
 /// # Safety
 ///
 /// As for [`start`], with a kernel.
 pub(in crate::memory) unsafe fn copy_pieces(
     device: Device,
+    ends: [Span; 2],
     pieces: NextPieces<'_>,
     keep: Keep,
 ) -> Result<Finishing> {
     let mut first = [Piece::default(); FEW + 1];
-    let count = pieces(&mut first);
-    let (mut first, has_more) = (&first[..count], count > FEW);
+    // These stay offsets, and are checked when they go into the real table.
+    let mut first = Table::new(&mut first, ADDRESSES);
+    pieces(&mut first);
+    let (mut first, has_more) = (first.rows(), first.room() == 0);
     let kernel = has_more.then(|| device.gpu()?.copier.kernel.load()).transpose()?;
-    let all = &mut |rows: &mut [Piece]| {
-        let (head, rest) = rows.split_at_mut(first.len());
-        head.copy_from_slice(std::mem::take(&mut first));
-        head.len() + if has_more { pieces(rest) } else { 0 }
+    let all = &mut |table: &mut Table<'_>| {
+        table.extend(std::mem::take(&mut first).iter().copied());
+        if has_more {
+            pieces(table);
+        }
     };
     // SAFETY: the caller's promise.
-    unsafe { start(device, all, kernel, keep) }
+    unsafe { start(device, ends, all, kernel, keep) }
 }
 
-/// Queues the copies, and returns a future that observes them.
+/// Queues the copies, between offsets in the two `ends`, and returns a future that observes them.
 ///
 /// # Safety
 ///
-/// `keep` keeps the memory of every piece alive, and no reference to a target is used while it does.
-/// With a `kernel`, all of it is pinned or on `device`.
+/// `keep` keeps the memory of every piece that lies within `ends` alive, and no reference to a target is
+/// used while it does. With a `kernel`, all of it is pinned or on `device`.
 unsafe fn start(
     device: Device,
+    ends: [Span; 2],
     pieces: NextPieces<'_>,
     kernel: Option<Function>,
     keep: Keep,
@@ -187,7 +188,7 @@ unsafe fn start(
     // Should `pieces` panic, the GPU may have begun.
     let keep = ManuallyDrop::new(keep);
     // SAFETY: the caller's promise, and `Running` holds `keep` until the GPU has finished.
-    let queued = unsafe { copier.queue(pieces, kernel, &mut tables) };
+    let queued = unsafe { copier.queue(ends, pieces, kernel, &mut tables) };
     let keep: Keep = Arc::new((ManuallyDrop::into_inner(keep), tables));
     // SAFETY: the stream is never destroyed, and the context is current.
     let end =
