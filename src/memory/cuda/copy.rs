@@ -38,7 +38,7 @@ pub(super) struct Copier {
     pub(super) stream: sys::CUstream,
     pub(super) kernel: Kernel,
     /// Pinned memory for the kernel's tables.
-    tables: Arc<Arena>,
+    pub(super) tables: Arc<Arena>,
 }
 
 impl Copier {
@@ -184,12 +184,12 @@ unsafe fn start(
     kernel: Option<Function>,
     keep: Keep,
 ) -> Result<Finishing> {
-    let (copier, _context, mut tables) = (&device.gpu()?.copier, device.enter()?, Vec::new());
-    // Should `pieces` panic, the GPU may have begun.
-    let keep = ManuallyDrop::new(keep);
+    let (copier, _context) = (&device.gpu()?.copier, device.enter()?);
+    // Should `pieces` panic, the GPU may have begun, and may still read the tables.
+    let mut in_use = ManuallyDrop::new((keep, Vec::new()));
     // SAFETY: the caller's promise, and `Running` holds `keep` until the GPU has finished.
-    let queued = unsafe { copier.queue(ends, pieces, kernel, &mut tables) };
-    let keep: Keep = Arc::new((ManuallyDrop::into_inner(keep), tables));
+    let queued = unsafe { copier.queue(ends, pieces, kernel, &mut in_use.1) };
+    let keep: Keep = Arc::new(ManuallyDrop::into_inner(in_use));
     // SAFETY: the stream is never destroyed, and the context is current.
     let end =
         unsafe { Event::record(device, copier.stream).or_wait(copier.stream, || keep.clone()) };

@@ -1,4 +1,4 @@
-//! What becomes of memory when CUDA has no event to give.
+//! What becomes of memory when CUDA has no event to give, or a copy panics.
 
 use std::cell::Cell;
 
@@ -11,13 +11,15 @@ pub(super) fn unless_refused<T>(created: Result<T, DriverError>) -> Result<T, Dr
 }
 
 mod gpu {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
     use cudarc::driver::{CudaContext, CudaViewMut, sys};
     use futures::executor::block_on;
 
     use super::REFUSING;
     use crate::ErrorKind;
     use crate::memory::layout::Move;
-    use crate::memory::{Device, DevicePool, PoolOptions, cuda};
+    use crate::memory::{Device, DevicePool, Piece, PoolOptions, Region, Table, cuda};
 
     /// Copying this much takes milliseconds.
     const LEN: usize = 512 << 20;
@@ -40,6 +42,25 @@ mod gpu {
         REFUSING.set(false);
         assert!(is_idle(device.gpu().unwrap().copier.stream));
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Cuda);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU; run scripts/test-gpu"]
+    fn a_panic_after_a_launch_keeps_the_table_that_it_reads() {
+        let device = Device::open(0).unwrap();
+        let [from, to] = [(); 2].map(|()| {
+            let slab = device.slab(2 << 20).unwrap();
+            Region { span: slab.span.slice(0..2000), keep: slab._owner.clone() }
+        });
+        // The first launch takes 1,024 of these, and the second table overruns the regions.
+        let mut rest = (0..).map(|at| Piece { from: at, to: at, len: 1 });
+        let mut pieces = |table: &mut Table<'_>| table.extend(rest.by_ref().take(table.room()));
+        let tables = &device.gpu().unwrap().copier.tables;
+        let before = tables.stats().used;
+        let copy = AssertUnwindSafe(|| from.copy_on(device, &to, &mut pieces, ()));
+        assert!(catch_unwind(copy).is_err());
+        assert_eq!(rest.next().unwrap().from, 2001);
+        assert!(tables.stats().used >= before + 1024 * size_of::<Piece>());
     }
 
     #[test]
