@@ -2,11 +2,13 @@
 
 use std::future::pending;
 use std::pin::pin;
+use std::task::Poll;
 
 use futures::poll;
 use ucx_comm::cudarc::driver::CudaViewMut;
 use ucx_comm::{Placement, PoolOptions};
 
+use crate::gate::Gate;
 use crate::*;
 
 const LEN: usize = 64 * MIB;
@@ -51,10 +53,12 @@ fn an_aborted_send_never_delivers_its_buffers_next_contents() {
 #[test]
 #[ignore = "needs a GPU; run scripts/test-gpu"]
 fn cancelled_operations_lose_no_device_data() {
-    pair(
+    // A receive is dropped as its copy runs, and then as it waits for its buffer's stream.
+    let rounds = || Kind::DEVICE.into_iter().flat_map(|kind| [(kind, false), (kind, true)]);
+    Pair::new().env("CUDA_DEVICE_MAX_CONNECTIONS", "32").run(
         async |Side { context, endpoint, peer, .. }| {
             let gpu = Gpu::new(context);
-            for kind in Kind::DEVICE {
+            for (kind, _) in rounds() {
                 assert_pending(endpoint.send(TAG, gpu.frame(kind, 1, LEN))).await;
                 let _canaries = (gpu.buffer(&vec![0; LEN]), gpu.slice(&vec![0; LEN]));
                 peer.meet().await;
@@ -63,14 +67,27 @@ fn cancelled_operations_lose_no_device_data() {
         },
         async |Side { context, endpoint, peer, .. }| {
             let gpu = Gpu::new(context);
-            for _ in Kind::DEVICE {
+            let gate = Gate::new(&gpu.stream);
+            for (_, is_held) in rounds() {
                 peer.meet().await;
                 endpoint.probe(TAG).await.unwrap();
                 let target = gpu.stream.alloc_zeros::<u8>(LEN).unwrap();
                 gpu.stream.synchronize().unwrap();
-                assert!(poll!(pin!(endpoint.recv_into(TAG, target))).is_pending());
+                if is_held {
+                    gate.shut();
+                }
+                let polled = poll!(pin!(endpoint.recv_into(TAG, target)));
+                if is_held {
+                    assert!(polled.is_pending(), "{polled:?}");
+                    gate.open();
+                }
                 let canary = gpu.slice(&pattern(2, LEN));
-                assert_pattern(&gpu.bytes(&endpoint.recv(TAG).await.unwrap()), 1, LEN);
+                let received = match polled {
+                    Poll::Pending => gpu.bytes(&endpoint.recv(TAG).await.unwrap()),
+                    // A copy from mapped memory needs nothing of the sender, so it can end in one poll.
+                    Poll::Ready(outcome) => gpu.stream.clone_dtoh(&outcome.unwrap().0).unwrap(),
+                };
+                assert_pattern(&received, 1, LEN);
                 assert_pattern(&gpu.stream.clone_dtoh(&canary).unwrap(), 2, LEN);
                 peer.meet().await;
             }
