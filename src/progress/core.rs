@@ -184,7 +184,8 @@ impl Core {
         }
         let try_arming = |core: &mut Self| core.worker.as_mut().is_some_and(Worker::arm);
         // The first refusal is usually a stale signal, which the attempt has cleared.
-        let (watch, arming) = match try_arming(self) || (!self.turn() && try_arming(self)) {
+        let is_armed = try_arming(self) || (!self.turn() && try_arming(self));
+        let (watch, arming) = match is_armed && !self.catch_up_on_rdma() {
             true => (Watch::Armed, Arming::Armed),
             false if self.active => return Arming::Busy,
             false if may_stall => (Watch::Stalled, Arming::Stalled),
@@ -192,6 +193,12 @@ impl Core {
         };
         (self.watch, self.changed) = (watch, false);
         arming
+    }
+
+    /// Takes the turn that must follow arming, and says if anything happened. An adapter need not signal
+    /// a completion that came between the last turn and the arming, and UCX does not look for one.
+    fn catch_up_on_rdma(&mut self) -> bool {
+        self.worker.as_ref().is_some_and(Worker::may_use_rdma) && self.turn()
     }
 
     /// Says whether the calling thread is to be the keeper, until it stops. A network worker has none,

@@ -21,6 +21,7 @@ pub(crate) struct Context {
     api: &'static sys::Api,
     /// A bit for each `ucs_memory_type_t` that it can move.
     memory_types: u64,
+    is_for_rdma: bool,
     /// A worker was destroyed with requests unfinished. Unregistering their memory could finish one.
     stranded: Mutex<bool>,
     _user: UcxUser,
@@ -34,28 +35,28 @@ unsafe impl Sync for Context {}
 impl Context {
     /// `options` override the environment.
     pub(crate) fn new(options: &Options) -> Result<Arc<Self>> {
-        Self::with_features(options, 0)
+        Self::open(options, false)
     }
 
     /// One whose registrations a peer's adapter may use, which takes the RMA feature.
     pub(crate) fn for_rdma(options: &Options) -> Result<Arc<Self>> {
-        Self::with_features(options, sys::UCP_FEATURE_RMA)
+        Self::open(options, true)
     }
 
-    fn with_features(options: &Options, more: sys::ucp_feature) -> Result<Arc<Self>> {
+    fn open(options: &Options, is_for_rdma: bool) -> Result<Arc<Self>> {
         let api = &super::load()?.api;
-        unless_exiting(|| Self::init(&Config::new(api, options)?, more))
+        unless_exiting(|| Self::init(&Config::new(api, options)?, is_for_rdma))
             .unwrap_or_else(|| Err(error!(Shutdown, "the process is exiting")))
     }
 
-    fn init(config: &Config, more: sys::ucp_feature) -> Result<Arc<Self>> {
+    fn init(config: &Config, is_for_rdma: bool) -> Result<Arc<Self>> {
         let (api, _user) = (config.api, UcxUser::new());
         // Without TAG, UCX would choose transports that cannot wake a sleeper.
         let features = sys::UCP_FEATURE_TAG
             | sys::UCP_FEATURE_STREAM
             | sys::UCP_FEATURE_AM
             | sys::UCP_FEATURE_WAKEUP
-            | more;
+            | if is_for_rdma { sys::UCP_FEATURE_RMA } else { 0 };
         let params = sys::ucp_params_t {
             field_mask: (sys::UCP_PARAM_FIELD_FEATURES | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED)
                 .into(),
@@ -86,7 +87,14 @@ impl Context {
         // SAFETY: the context is live. On failure no memory type is set.
         unsafe { (api.ucp_context_query)(raw, &mut attributes) };
         let memory_types = attributes.memory_types;
-        Ok(Arc::new(Self { raw, api, memory_types, stranded: Mutex::new(false), _user }))
+        Ok(Arc::new(Self {
+            raw,
+            api,
+            memory_types,
+            is_for_rdma,
+            stranded: Mutex::new(false),
+            _user,
+        }))
     }
 
     pub(super) fn raw(&self) -> sys::ucp_context_h {
@@ -95,6 +103,10 @@ impl Context {
 
     pub(super) fn api(&self) -> &'static sys::Api {
         self.api
+    }
+
+    pub(super) fn is_for_rdma(&self) -> bool {
+        self.is_for_rdma
     }
 
     pub(super) fn note_stranded_requests(&self) {

@@ -40,6 +40,7 @@ pub(crate) struct Worker {
     /// To be run once the worker's lock is released.
     completions: Vec<Completion>,
     held: bool,
+    may_use_rdma: bool,
 }
 
 // SAFETY: the worker is `SERIALIZED`, and its callbacks run only within calls on `&mut self`.
@@ -69,7 +70,7 @@ impl Worker {
     }
 
     fn create(context: Arc<Context>, client_id: u64) -> Result<Self, Status> {
-        let api = context.api();
+        let (api, may_use_rdma) = (context.api(), context.is_for_rdma());
         let params = sys::ucp_worker_params_t {
             field_mask: (sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE
                 | sys::UCP_WORKER_PARAM_FIELD_CLIENT_ID)
@@ -99,6 +100,7 @@ impl Worker {
             ports,
             completions,
             held,
+            may_use_rdma,
         };
         let fields = sys::UCP_AM_HANDLER_PARAM_FIELD_ID
             | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
@@ -222,6 +224,10 @@ impl Worker {
         // SAFETY: the worker is live and has the wake-up feature.
         let status = unsafe { (self.api.ucp_worker_arm)(self.raw) };
         !self.handle_events() && status == sys::UCS_OK && self.notes().early.borrow().is_empty()
+    }
+
+    pub(crate) fn may_use_rdma(&self) -> bool {
+        self.may_use_rdma
     }
 
     /// A duplicate, so that its registration with a runtime can outlive the worker.

@@ -223,6 +223,28 @@ fn a_transfer_can_be_cut_short_without_the_registration_cache() {
     );
 }
 
+/// Without failure detection, no keep-alive timer wakes a worker that has slept through a message.
+#[test]
+#[ignore = "needs RDMA"]
+fn a_message_that_arrives_as_its_receiver_falls_asleep_wakes_it() {
+    const ROUNDS: u32 = 5000;
+    let pair = Pair::new().only(Link::Rdma);
+    pair.configure(|builder| builder.peer_failure_detection(false).spin(Duration::ZERO)).run(
+        async |Side { endpoint, .. }| {
+            for round in 0..ROUNDS {
+                endpoint.send(TAG, round.to_le_bytes().to_vec()).await.unwrap();
+                let answer = endpoint.recv(TAG).await.unwrap();
+                assert_eq!(answer.as_host().unwrap()[..], round.to_le_bytes());
+            }
+        },
+        async |Side { endpoint, .. }| {
+            for _ in 0..ROUNDS {
+                endpoint.send(TAG, endpoint.recv(TAG).await.unwrap()).await.unwrap();
+            }
+        },
+    );
+}
+
 /// UCX's datagrams give up on a peer after 30 s.
 #[test]
 #[ignore = "needs RDMA"]
